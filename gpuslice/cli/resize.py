@@ -67,7 +67,11 @@ def resize(
     from gpuslice.core.request.resize import Progress, Stage
     from gpuslice.fleet import resize as resizing
 
+    told: Progress | None = None
+
     def tell(progress: Progress) -> None:
+        nonlocal told
+        told = progress
         print(printable(progress.sentence()), file=sys.stderr)
 
     chosen = options.chosen_namespace(namespace, kubeconfig, context)
@@ -76,5 +80,5 @@ def resize(
         context,
         lambda api: resizing.resize(api, chosen, pod, container, size, seconds=timeout, on_news=tell),
     )
-    options.print_report(outcome, output, lambda outcome: printable(outcome.sentence()))
+    options.print_report(outcome, output, lambda outcome: printable(outcome.sentence(told)))
     raise typer.Exit({resizing.APPLIED: 0, Stage.INFEASIBLE: 1}.get(outcome.state, _STILL_WAITING))

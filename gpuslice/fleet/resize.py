@@ -30,14 +30,16 @@ class Outcome(Struct):
     request_mib: int = field(name="requestMiB")  # as granted
     limit_mib: int = field(name="limitMiB")
 
-    def sentence(self) -> str:
+    def sentence(self, told: Progress | None = None) -> str:
+        """It does not repeat what the reader was last `told` while waiting."""
         if self.state == APPLIED:
             return (
                 f"Container {self.container} of {self.namespace}/{self.pod} now has "
                 f"{format_mib(self.request_mib)}, with a limit of {format_mib(self.limit_mib)}."
             )
         stage = Stage(self.state)
-        sentence = Progress(self.container, stage, format_mib(self.wanted_mib), self.reason).sentence()
+        progress = Progress(self.container, stage, format_mib(self.wanted_mib), self.reason)
+        sentence = "Time is up, and the resize stays requested." if progress == told else progress.sentence()
         if stage is Stage.INFEASIBLE:
             return f"{sentence} Nothing was changed."
         return f"{sentence} To follow it, run: gpuslice why -n {self.namespace} {self.pod}"

@@ -25,6 +25,7 @@ Annotations = Mapping[str, str]
 Changes = dict[str, str | None]  # to annotations, where None removes one
 
 _NAMED = keys.CONTAINER_RESIZE.format("")
+_WHOLE_POD = "the pod"  # in place of a container's name, for a mistake that must hold up no resize
 
 
 class Stage(StrEnum):
@@ -100,6 +101,10 @@ class SlicedPod(Struct, frozen=True, gc=False):
             except BadAnnotation as error:
                 if self.slices(name) or all(map(self.slices, wanted)):
                     wanted[name] = error
+        try:
+            values.read_switch(keys.FOLLOW_USE, self.annotations.get(keys.FOLLOW_USE, "false"))
+        except BadAnnotation as error:
+            wanted[_WHOLE_POD] = error
         return wanted
 
     def wishes(self, slices: Slices, wanted_mib: int | None) -> Iterator[Wish]:
@@ -207,7 +212,7 @@ def follows_use(annotations: Annotations) -> bool:
 
 def may_be_resizing(annotations: Annotations) -> bool:
     """A quick test, for the many pods that never are."""
-    return any(key.startswith(keys.RESIZE_PREFIXES) for key in annotations)
+    return keys.FOLLOW_USE in annotations or any(key.startswith(keys.RESIZE_PREFIXES) for key in annotations)
 
 
 def write_pending(pending: Mapping[str, Pending]) -> Changes:

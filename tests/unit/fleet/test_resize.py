@@ -1,8 +1,11 @@
 """What `gpuslice resize` writes, and what it refuses to."""
 
+import asyncio
+
 import pytest
 from typer.testing import CliRunner
 
+from gpuslice.cli import options
 from gpuslice.cli.main import app
 from gpuslice.core.request import keys
 from gpuslice.fleet.resize import resize
@@ -51,6 +54,17 @@ async def test_a_pod_that_cannot_be_resized_is_not_written_to(rig, pod, containe
     with pytest.raises(Failure, match=error):
         await resize(rig, "default", pod, container, GI, seconds=0, on_news=print)
     assert {method for method, _ in rig.calls} == {"GET"}
+
+
+@pytest.mark.parametrize("seconds", [0, 1])
+def test_a_resize_that_outlasts_the_time_out_is_explained_once(rig, monkeypatch, seconds):
+    rig.run("neighbour", 8, "a-0")
+    rig.annotate("two", {"gpuslice.dev/resize.app": "12Gi"})
+    asyncio.run(rig.round(1))
+    monkeypatch.setattr(options, "with_cluster", lambda _kubeconfig, _context, work: asyncio.run(work(rig)))
+    result = CliRunner().invoke(app, ["resize", "two", "12Gi", "-ndefault", "-capp", f"--timeout={seconds}"])
+    assert (result.exit_code, result.output.count("is deferred: there is not enough free memory")) == (3, 1)
+    assert "gpuslice why -n default two" in result.stdout
 
 
 @pytest.mark.parametrize("size", ["20", "0.5", "lots", "0Gi", "1e99999999Gi"])

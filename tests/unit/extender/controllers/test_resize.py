@@ -215,6 +215,21 @@ async def test_a_resize_exceeds_no_bound(policy, annotations, size, reason):
     assert keys.RESIZE_PENDING not in rig.pods["p"]["metadata"]["annotations"]
 
 
+async def test_a_mistyped_follow_use_is_explained_and_holds_up_no_resize():
+    rig = one_gpu()
+    await resize(rig, "True", key=keys.FOLLOW_USE)
+    [answer] = progress(rig)
+    assert str(answer) == (
+        'the resize of the pod is infeasible: gpuslice.dev/follow-use: "True" must be exactly "true" or '
+        '"false". Write one of them'
+    )
+    await resize(rig, "6Gi")
+    confirm(rig)
+    assert (sizes(rig), progress(rig), rig.told("GpuResizeInfeasible")) == ((6, 6), [answer], ["p"])
+    await resize(rig, "false", key=keys.FOLLOW_USE)
+    assert keys.RESIZE_PENDING not in rig.pods["p"]["metadata"]["annotations"]
+
+
 def counted_by_kueue(annotations):
     """A pod with 4Gi on each of two GPUs, which it asked for as a resource."""
     rig = Rig(a=[16 * GI, 16 * GI])
