@@ -9,7 +9,7 @@ from selenium.webdriver import Keys
 from gpuslice.core.request import keys
 from gpuslice.lab.waiting import wait_for
 from tests.builders import assigned
-from tests.fleet.browser import ask, chromium, click, fill, says, shows, texts, ui, value_of
+from tests.fleet.browser import ask, click, fill, says, shows, texts, ui, value_of
 from tests.fleet.scene import add_pod
 from tests.pods import POLICIES, policy_body
 
@@ -33,12 +33,6 @@ def node(control_plane):
 def url(control_plane, node):
     with ui(control_plane.kubeconfig, "--allow-edits") as url:
         yield url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from tests.builders import assigned, sized
 from tests.fleet import people
 from tests.fleet.browser import (
     OTHER_SITE,
-    chromium,
     click,
     find,
     prefer,
@@ -60,12 +59,6 @@ def nodes(control_plane):
 def url(control_plane, nodes):
     with ui(people.viewer(control_plane)) as url:
         yield url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

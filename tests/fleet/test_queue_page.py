@@ -5,7 +5,7 @@ import pytest
 from gpuslice.core.request import keys
 from tests.builders import assigned, capped, sized
 from tests.fleet import people
-from tests.fleet.browser import ask, chromium, click, console, shows, sign_in, texts
+from tests.fleet.browser import ask, click, console, shows, sign_in, texts
 from tests.fleet.scene import add_namespace, add_pod
 from tests.pods import POLICIES, policy_body
 
@@ -47,10 +47,9 @@ def url(control_plane):
 
 
 @pytest.fixture(scope="module")
-def page():
-    with chromium() as browser:
-        yield browser
-        assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
+def page(browser):
+    yield browser
+    assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
 
 
 def author_in(lab, namespace):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import msgspec
 import pynvml
 
-from gpuslice.doctor.facts import Facts
+from gpuslice.doctor.facts import Facts, Unseen
 from gpuslice.kube.records import Lease, Metadata, Node, SharingPolicy
 from gpuslice.kube.records.cluster import RuntimeClass, WebhookConfiguration
 from gpuslice.kube.records.detailed_pods import DetailedPod, Workload
@@ -14,6 +14,7 @@ from gpuslice_enforcer.host.nvml import DriverError
 from gpuslice_extender.controllers.pause_pods import requiring
 from tests.builders import assigned
 
+DENIED = Unseen("look")
 DEDICATED = {"gpuslice.dev/dedicated": "true"}
 CONDITION = "gpu-fractioning.nvidia.com/Ready"
 GPU = {"uuid": "GPU-a", "index": 0, "totalMiB": 100, "usableMiB": 90, "healthy": True, "kubelet": "absent"}

@@ -1,5 +1,6 @@
 """What the chaos run's checker accepts and refuses, on histories written by hand."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -66,19 +67,17 @@ HISTORIES = {
 }
 
 
-@pytest.mark.parametrize(("changes", "complaint"), HISTORIES.values(), ids=HISTORIES)
-def test_every_moment_of_the_history_is_judged(changes, complaint):
-    history = PodHistory(Rules([NODE], POLICY))
-
-    def play():
+def assert_judged(policy, changes, complaint):
+    """Playing the changes raises the complaint, or nothing if there is none."""
+    history = PodHistory(Rules([NODE], policy))
+    with pytest.raises(InvariantError, match=complaint) if complaint else nullcontext():
         for change in changes:
             history.note("DELETED" if "gone" in change else "MODIFIED", change)
 
-    if complaint:
-        with pytest.raises(InvariantError, match=complaint):
-            play()
-    else:
-        play()
+
+@pytest.mark.parametrize(("changes", "complaint"), HISTORIES.values(), ids=HISTORIES)
+def test_every_moment_of_the_history_is_judged(changes, complaint):
+    assert_judged(POLICY, changes, complaint)
 
 
 BUSY = [FIRST, bound("second", "600Mi", "B")]

@@ -2,11 +2,9 @@
 
 import pytest
 
-from gpuslice.lab.chaos.history import PodHistory
 from gpuslice.lab.chaos.rules import Rules
-from gpuslice.lab.errors import InvariantError
 from tests.builders import sized
-from tests.unit.lab.test_chaos_checker import ALONE, EVICTED, NODE, POLICY, bound, gone, pod
+from tests.unit.lab.test_chaos_checker import ALONE, EVICTED, NODE, POLICY, assert_judged, bound, gone, pod
 
 TEAMS = [
     {"name": "safe", "namespaces": ["safe"], "guaranteed": "500Mi"},
@@ -63,17 +61,7 @@ HISTORIES = {
 
 @pytest.mark.parametrize(("changes", "complaint"), HISTORIES.values(), ids=HISTORIES)
 def test_every_moment_of_the_history_is_judged(changes, complaint):
-    history = PodHistory(Rules([NODE], FAIR))
-
-    def play():
-        for change in changes:
-            history.note("DELETED" if "gone" in change else "MODIFIED", change)
-
-    if complaint:
-        with pytest.raises(InvariantError, match=complaint):
-            play()
-    else:
-        play()
+    assert_judged(FAIR, changes, complaint)
 
 
 ENDINGS = {
