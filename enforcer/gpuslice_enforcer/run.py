@@ -208,8 +208,9 @@ class _Enforcer:
         self._for_mps_audit.set()
 
     async def _measure_whole_gpus(self) -> None:
-        asked = self._driver, self._node, live_grants(self._node), self._whole_gpus
-        self._whole_gpus = await asyncio.to_thread(measure_whole_gpus, *asked)
+        grants = live_grants(self._node)
+        asked = self._driver, self._node, grants, self._whole_gpus
+        self._whole_gpus = await asyncio.to_thread(measure_whole_gpus, *asked) if grants else {}
 
     async def _listed(self) -> None:
         for watch in self._watches:

@@ -125,7 +125,8 @@ class Auditor:
                 self.note(tenant.process, REPAIRED, message)
                 found = wanted
             # On misc a child cgroup with an entry of its own, which may be a stale one, escapes its parent.
-            if not dmem.in_use() and any(self.limits.read(device.uuid, path) != wanted for path in nested):
+            may_escape = nested if nested and not dmem.in_use() else ()
+            if any(self.limits.read(device.uuid, path) != wanted for path in may_escape):
                 raise Refused(f"it has processes in a nested cgroup with another limit on {device.uuid}")
             return found == wanted
         except Refused as refusal:

@@ -41,8 +41,8 @@ class PodReporter:
         earlier, self._usage, self._followed = self._followed, usage, {}
         for tenant in self.tenants:
             pod = self.node.sliced_pod(tenant.process.pod.uid)
-            granted = pod and pod.slices(tenant.process.container)
-            if not (pod and granted and pod.follows_use() and tenant.sharing is SharingMode.ENFORCED):
+            granted = pod.slices(tenant.process.container) if pod and pod.follows_use() else None
+            if not (pod and granted and tenant.sharing is SharingMode.ENFORCED):
                 continue
             uses = [usage.readings.get((tenant, uuid), UNMEASURED).used_bytes for uuid in granted.gpus]
             if None in uses:  # so it begins again, and shrinks only after a whole window of measurements
@@ -70,7 +70,9 @@ class PodReporter:
             by_pod[tenant.process.pod.uid].append(tenant)
         for uid in [only] if only else self.node.pods:
             facts = self.node.pods.get(uid)
-            if facts and (pod := facts.sliced) and (uid, facts.version) not in self._tried:
+            if not (facts and (facts.needs_reports or any(tenant.obstacle for tenant in by_pod[uid]))):
+                continue
+            if (pod := facts.sliced) and (uid, facts.version) not in self._tried:
                 due = self._sizes(pod, by_pod[uid]) | self._idleness(pod, by_pod[uid])
                 if changes := {key: text for key, text in due.items() if pod.annotations.get(key) != text}:
                     yield uid, changes

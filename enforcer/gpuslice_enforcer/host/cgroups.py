@@ -13,26 +13,23 @@ PROC = Path("/proc")
 _POD = re.compile(r"pod[0-9a-f_-]{32,36}(\.slice)?$")  # the kubelet's name for a pod's cgroup
 
 
-def read(file: Path) -> str:
+def read(file: Path | str) -> str:
     """Empty if it cannot be read, since cgroups and processes come and go."""
     try:
-        return file.read_text(errors="replace")
+        with open(file, "rb", buffering=0) as stream:  # noqa: PTH123  # read_text takes twice the system calls
+            return stream.readall().decode(errors="replace")
     except OSError:
         return ""
 
 
 def of_process(pid: int | str) -> Path | None:
     """The directory of the cgroup v2 that a process is in; None if it is gone or outside our view."""
-    try:
-        with open(f"{PROC}/{pid}/cgroup", "rb", buffering=0) as file:  # noqa: PTH123
-            return _named_in(file.read(), ROOT)
-    except OSError:
-        return None
+    return _named_in(read(f"{PROC}/{pid}/cgroup"), ROOT)
 
 
 @functools.lru_cache(maxsize=1024)  # each round asks about every process on a GPU, and a Path is slow to make
-def _named_in(listing: bytes, root: Path) -> Path | None:
-    lines = listing.decode(errors="replace").splitlines()
+def _named_in(listing: str, root: Path) -> Path | None:
+    lines = listing.splitlines()
     path = next((line.removeprefix("0::") for line in lines if line.startswith("0::")), None)
     if path is None or ".." in path.split("/") or path.endswith(" (deleted)"):
         return None

@@ -99,6 +99,7 @@ def interpret(
         if pod.namespace != holder_namespace
         and not (pod.namespace == namespace and pod.name.startswith(_PAUSE_PODS))
         for container in pod.containers
+        if container.devices
         for uuid, count in Counter(offer.uuid for offer in _offers(container.devices, uuids)).items()
         if uuid
     )

@@ -32,13 +32,15 @@ class Limits:
 
     def apply(self, uuid: str, cgroup: Path, limit: Limit) -> None:
         """Raise Refused unless the limit is in force afterwards."""
-        if _lacks_misc(cgroup):
+        on_dmem = dmem.in_use()
+        if not on_dmem and _lacks_misc(cgroup):
             raise Refused(
                 f"the misc controller is not enabled for {cgroup}, so the driver would ignore its limit. "
                 "Ask an admin to delegate misc to the kubelet's cgroups"
             )
         try:
-            self._enable_dmem(cgroup)
+            if on_dmem:
+                self._enable_dmem(cgroup)
         except OSError as error:
             raise Refused(f"the dmem controller could not be enabled for {cgroup}: {error}") from error
         try:
@@ -68,7 +70,8 @@ class Limits:
         """Try a harmless limit, and name the missing prerequisite if that fails. Versions prove nothing."""
         try:
             with _own_cgroup() as cgroup:
-                self._enable_dmem(cgroup)
+                if dmem.in_use():
+                    self._enable_dmem(cgroup)
                 self._driver.set_limit(device.uuid, cgroup, NO_LIMIT)
                 self._driver.get_limit(device.uuid, cgroup)
         except DriverError as error:
@@ -89,7 +92,7 @@ class Limits:
                 dmem.repair(tree, self._soft_totals)
 
     def _enable_dmem(self, cgroup: Path) -> None:
-        if dmem.in_use() and cgroups.enable("dmem", cgroup):
+        if cgroups.enable("dmem", cgroup):
             self.enables_dmem = True
 
 
@@ -101,8 +104,7 @@ def describe(limit: Limit) -> str:
 
 def _lacks_misc(cgroup: Path) -> bool:
     """On the misc back end, calls for such a cgroup succeed and land on an ancestor."""
-    on_misc = "misc" in cgroups.controllers(cgroups.ROOT) and not dmem.in_use()
-    return on_misc and "misc" not in cgroups.controllers(cgroup)
+    return "misc" not in cgroups.controllers(cgroup) and "misc" in cgroups.controllers(cgroups.ROOT)
 
 
 @contextlib.contextmanager

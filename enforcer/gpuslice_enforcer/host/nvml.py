@@ -1,6 +1,7 @@
 """Asks NVML about GPUs and their limits. Every call may block, so none is made on the event loop."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -90,6 +91,8 @@ class Driver:
         self._open = False
         self._last_seen: dict[int, Device] = {}
         self.lacks_library = False
+        # Until the next survey. Otherwise every question about a limit would be two calls to the driver.
+        self._handle = functools.cache(pynvml.nvmlDeviceGetHandleByUUID)
 
     def survey(self) -> tuple[str, list[Device]]:
         """The driver's version and every device. NVML stays open, since limits die with its state."""
@@ -98,6 +101,7 @@ class Driver:
                 if not self._open:
                     pynvml.nvmlInit()
                     self._open = True
+                self._handle.cache_clear()
                 version = str(pynvml.nvmlSystemGetDriverVersion())
                 devices = [each for index in range(pynvml.nvmlDeviceGetCount()) for each in self._at(index)]
         except DriverError as error:
@@ -114,22 +118,22 @@ class Driver:
         struct = pynvml.c_nvmlSetMemoryLimits_v1_t()
         struct.nameSpace, (struct.softLimit, struct.hardLimit) = str(cgroup), limit
         with _translated():
-            pynvml.nvmlDeviceSetMemoryLimits_v1(pynvml.nvmlDeviceGetHandleByUUID(uuid), struct)
+            pynvml.nvmlDeviceSetMemoryLimits_v1(self._handle(uuid), struct)
 
     def get_limit(self, uuid: str, cgroup: Path) -> Limit | None:
-        entry = _limit_entry(uuid, cgroup)
+        entry = self._limit_entry(uuid, cgroup)
         return None if entry is None else Limit(entry.softLimit, entry.hardLimit)
 
     def charged_bytes(self, uuid: str, cgroup: Path) -> int:
         """The use that counts against the cgroup's limit."""
-        entry = _limit_entry(uuid, cgroup)
+        entry = self._limit_entry(uuid, cgroup)
         return 0 if entry is None else int(entry.currentUsed)
 
     def compute_percent(self, uuid: str, seconds: float) -> dict[int, float] | None:
         """How busy each process has lately kept the GPU; idle ones are left out. None if it is not known."""
         since_microseconds = int((time.time() - seconds) * 1e6)
         try:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            handle = self._handle(uuid)
         except pynvml.NVMLError:
             return None
         try:
@@ -142,9 +146,22 @@ class Driver:
             by_pid[sample.pid].append(max(sample.smUtil, sample.encUtil, sample.decUtil))  # video is work too
         return {pid: statistics.fmean(percents) for pid, percents in by_pid.items()}
 
+    def _limit_entry(self, uuid: str, cgroup: Path) -> Any:
+        """None if the driver has no entry. The misc back end reports that as "not supported"."""
+        struct = pynvml.c_nvmlGetMemoryLimits_v1_t()
+        struct.nameSpace = str(cgroup)
+        with _translated():
+            handle = self._handle(uuid)
+            try:
+                pynvml.nvmlDeviceGetMemoryLimits_v1(handle, struct)
+            except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound):
+                return None
+        return struct
+
     def _close(self) -> None:
         if self._open:
             self._open = False
+            self._handle.cache_clear()
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
 
@@ -161,19 +178,6 @@ class Driver:
             # A lost GPU cannot even say who it is, so it keeps its last names. GKE's for it is its file.
             file = last.file if last and last.uuid == known.uuid else None
             return [Device(known.uuid, index, known.model, file=file, problem=f"the driver says: {error}")]
-
-
-def _limit_entry(uuid: str, cgroup: Path) -> Any:
-    """None if the driver has no entry. The misc back end reports that as "not supported"."""
-    struct = pynvml.c_nvmlGetMemoryLimits_v1_t()
-    struct.nameSpace = str(cgroup)
-    with _translated():
-        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        try:
-            pynvml.nvmlDeviceGetMemoryLimits_v1(handle, struct)
-        except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NotFound):
-            return None
-    return struct
 
 
 def _describe(handle: Any, gpu: Device) -> list[Device]:

@@ -109,7 +109,8 @@ class Plugin:
                     self.tenants.by_id[container.id] = tenant
                     tenant.process = process
                     await self._confine(container.id, tenant, seconds_left * _SHARE_OF_DEADLINE)
-                    self.node.sizes_changed.set()
+                    if tenant.adopted or not self.node.is_settled_at(pod.uid, tenant.slices):
+                        self.node.sizes_changed.set()
                     if tenant.sharing is SharingMode.ADVISORY:
                         self._note_uncapped(process, container)
         except Refused:
@@ -141,7 +142,8 @@ class Plugin:
 
         if tenant.sharing is SharingMode.ENFORCED:
             try:
-                await asyncio.wait_for(asyncio.to_thread(apply_all), seconds)
+                async with asyncio.timeout(seconds):
+                    await asyncio.to_thread(apply_all)
             except TimeoutError:
                 raise Refused("the driver did not confirm its memory limit in time") from None
         tenant.cgroup = cgroup

@@ -62,9 +62,8 @@ class Tenant:
 
     @property
     def is_over_limit(self) -> bool:
-        used_mib = to_mib(max(self.used_bytes.values(), default=0))
         is_judged = self.sharing is SharingMode.ADVISORY and self.sizing is not Sizing.UNKNOWN
-        return is_judged and used_mib > self.slices.limit_mib
+        return is_judged and to_mib(max(self.used_bytes.values(), default=0)) > self.slices.limit_mib
 
 
 class Tenants:
@@ -87,7 +86,7 @@ class Tenants:
     def remove_earlier_run(self, process: Process) -> None:
         """The kubelet runs one container of a name per pod, so a new one proves that the last has ended."""
         self._remove_if(
-            lambda old: (old.process.pod, old.process.container) == (process.pod, process.container)
+            lambda old: old.process.container == process.container and old.process.pod == process.pod
         )
 
     def remove_dead(self, has_finished: Callable[[str, float], bool]) -> None:

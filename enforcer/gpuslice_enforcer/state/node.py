@@ -32,6 +32,7 @@ from gpuslice_enforcer.state.mps_server import ServerMemory
 from gpuslice_enforcer.state.pods import (
     Origin,
     failed_container_ids,
+    needs_reports,
     origin_of,
     sliced_container_ids,
     wants_devices,
@@ -96,6 +97,7 @@ class PodFacts(NamedTuple):
     sliced: SlicedPod | None = None
     ref: PodRef = PodRef("", "", "")
     version: str = ""
+    needs_reports: bool = False
 
 
 @dataclass
@@ -212,6 +214,10 @@ class NodeState:
         holds = is_holder(meta.namespace, meta.name, self.namespace) and not (
             finished or meta.deletion_timestamp
         )
+        # Most news is of a pod's status, and every container on the node waits while slices are read.
+        known = self.sliced_pod(pod.key)
+        is_known = known is not None and known.annotations == meta.annotations
+        sliced = None if finished else known if is_known else pod.sliced()
         self.pods[pod.key] = facts = PodFacts(
             wants_devices(pod),
             sliced_container_ids(pod),
@@ -219,11 +225,12 @@ class NodeState:
             origin_of(pod),
             meta.name if holds else None,
             failed_container_ids(pod),
-            None if finished else pod.sliced(),
+            sliced,
             pod.ref,
             meta.resource_version,
+            sliced is not None and needs_reports(sliced),
         )
-        if facts.sliced:
+        if facts.needs_reports or (sliced and not is_known):
             self.sizes_changed.set()
         if meta.deletion_timestamp:
             self.drain_times[pod.key] = drain_times(pod)

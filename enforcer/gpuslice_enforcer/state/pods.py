@@ -5,9 +5,16 @@ from typing import NamedTuple
 
 from gpuslice.core.request import keys
 from gpuslice.core.request.assignment import has_slices, read_tenancy
+from gpuslice.core.request.resize import SlicedPod
 from gpuslice.kube.clock import seconds_of
 from gpuslice.kube.records.detailed_pods import DetailedPod
 from gpuslice.kube.records.quantities import nvidia_resources
+
+_REPORTED = (  # as prefixes
+    keys.IDLE_SECONDS,
+    keys.IDLE_SINCE,
+    *(key.format("") for key in (keys.RESIZING_FROM, keys.RESIZE_WAITS, keys.FOLLOWED_REQUEST)),
+)
 
 
 class Origin(NamedTuple):
@@ -44,6 +51,11 @@ def failed_container_ids(pod: DetailedPod) -> frozenset[str]:
     ends = (state.terminated for status in statuses for state in (status.state, status.last_state))
     failures = (end for end in ends if end and end.exit_code and not pod.metadata.deletion_timestamp)
     return frozenset(end.container_id.rpartition("/")[2] for end in failures)
+
+
+def needs_reports(pod: SlicedPod) -> bool:
+    """Whether it is being resized, follows use or may be marked idle, or still has a mark of one of those."""
+    return pod.follows_use() or any(key.startswith(_REPORTED) for key in pod.annotations)
 
 
 def origin_of(pod: DetailedPod) -> Origin | None:

@@ -227,6 +227,20 @@ async def test_growth_waits_for_a_container_that_the_api_server_has_forgotten(sc
     assert scene.limits("p") == (8, 8)
 
 
+@pytest.mark.parametrize(
+    ("annotations", "is_news"), [({}, False), ({FROM: "2Gi"}, True), (FOLLOWS, True), (IDLES, True)]
+)
+def test_a_new_version_of_a_pod_is_news_only_if_a_report_may_be_due_or_its_size_changed(
+    scene, annotations, is_news
+):
+    scene.run("other", 4, annotations)
+    scene.node.sizes_changed.clear()
+    scene.change("other", {})
+    assert scene.node.sizes_changed.is_set() == is_news
+    scene.grant("other", 6)
+    assert scene.node.sizes_changed.is_set()
+
+
 async def test_a_confirmation_never_covers_a_later_grant(scene):
     def grant_again():
         scene.before_patch = lambda: None
