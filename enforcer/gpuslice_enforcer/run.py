@@ -127,6 +127,9 @@ class _Enforcer:
                     tasks.create_task(every(self._settings.interval, self._take_stock, self._node.changed))
                 else:
                     tasks.create_task(every(self._settings.interval, self._reconcile, self._node.changed))
+                    tasks.create_task(
+                        every(self._settings.interval, self._uncap, self._node.uncapped_started)
+                    )
                     tasks.create_task(every(1, self._auditor.notify))
                     tasks.create_task(every(self._settings.interval, self._resize, self._node.sizes_changed))
                     tasks.create_task(every(1, self._retry_resizes))
@@ -178,6 +181,11 @@ class _Enforcer:
             async with self._setting_limits:
                 await self._auditor.check_limits(self._usage)
         await self._measure_whole_gpus()
+
+    async def _uncap(self) -> None:
+        """Apart from the audit, so that a container's start does not cost a look at every slice."""
+        if not self._lease.superseded:
+            await self._auditor.clear_inherited_limits()
 
     async def _resize(self) -> None:
         async with self._setting_limits:

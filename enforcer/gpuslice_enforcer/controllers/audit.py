@@ -72,8 +72,6 @@ class Auditor:
         self._peaks.note(self.tenants)
 
         def check_all() -> dict[tuple[Tenant, str], bool]:
-            while self.tenants.uncapped:
-                self._uncap(self.tenants.uncapped.popleft(), devices.values())
             verified = {
                 (tenant, uuid): self._check(tenant, devices.get(uuid), tenant.cgroup, usage)
                 for tenant in tenants
@@ -84,6 +82,11 @@ class Auditor:
             return verified
 
         self.verified, self.checked_at = await asyncio.to_thread(check_all), time.monotonic()
+
+    async def clear_inherited_limits(self) -> None:
+        while self.tenants.uncapped and not self.node.survey.problem:
+            process, devices = self.tenants.uncapped.popleft(), self.node.survey.devices.values()
+            await asyncio.to_thread(self._uncap, process, devices)
 
     async def notify(self) -> None:
         policy = self.node.own_policy.advisory.over_limit

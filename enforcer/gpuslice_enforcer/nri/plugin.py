@@ -208,7 +208,7 @@ class Plugin:
     def _note_uncapped(self, process: Process, container: pb.Container) -> None:
         if self.node.survey.backend == "misc" and not environment.asks_for_limit(container):
             self.tenants.uncapped.append(process)
-            self.node.changed.set()
+            self.node.uncapped_started.set()
 
     def _note_tree(self, container: pb.Container) -> None:
         if parts := cgroups.of_oci_path(container.linux.cgroups_path).relative_to(cgroups.ROOT).parts:

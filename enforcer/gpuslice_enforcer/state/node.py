@@ -121,6 +121,7 @@ class NodeState:
     over_limit: set[str] = field(default_factory=set)  # the UIDs of the pods to evict
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # something calls for a fresh look
     sizes_changed: asyncio.Event = field(default_factory=asyncio.Event)  # or may have
+    uncapped_started: asyncio.Event = field(default_factory=asyncio.Event)  # a container that is due no limit
 
     @property
     def dedicated(self) -> bool:

@@ -160,6 +160,11 @@ async def test_a_limit_that_an_earlier_container_left_is_cleared(scene):
     process = process_of("whole")
     scene.limits[process.find_cgroup()] = WRONG
     scene.tenants.uncapped.append(process)
+    answering, scene.node.survey = scene.node.survey, Survey(problem="it is being reloaded")
+    await scene.auditor.clear_inherited_limits()
+    assert scene.limits[process.find_cgroup()] == WRONG
+    scene.node.survey = answering
+    await scene.auditor.clear_inherited_limits()
     await scene.rounds(2)
     assert scene.limits[process.find_cgroup()] == NO_LIMIT
     assert scene.told() == [("whole", REPAIRED)]
