@@ -13,7 +13,7 @@ from gpuslice.lab import checker
 from gpuslice.lab.controlplane import sweep
 from gpuslice.lab.controlplane.credentials import EXTENDER
 from gpuslice.lab.controlplane.handmade_nodes import LEASES, HandMadeNodes
-from gpuslice.lab.controlplane.plane import NAMESPACE, ControlPlane, Write
+from gpuslice.lab.controlplane.plane import NAMESPACE, CachingControlPlane, ControlPlane, Write
 from gpuslice.lab.controlplane.services import (
     Extender,
     Scheduler,
@@ -77,8 +77,9 @@ class Cluster(contextlib.ExitStack):
 
 
 class Lab(Cluster):
-    def __init__(self, *, controllers: bool = True) -> None:
+    def __init__(self, *, controllers: bool = True, watch_cache: bool = False) -> None:
         super().__init__()
+        self._kind = CachingControlPlane if watch_cache else ControlPlane
         self._controllers = controllers
         self._proxies: list[Proxy] = []
         self._real: RealNode | None = None
@@ -202,7 +203,7 @@ class Lab(Cluster):
             self._stop_proxies(keep=proxies)
 
     def _start(self) -> None:
-        self._start_control_plane(ControlPlane, controllers=self._controllers)
+        self._start_control_plane(self._kind, controllers=self._controllers)
         self.callback(self._stop_proxies)
         self._hand_made = self.enter_context(contextlib.closing(HandMadeNodes(self.api)))
         self.add_node = self._hand_made.add

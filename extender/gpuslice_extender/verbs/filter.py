@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -66,13 +67,16 @@ class _Call:
         self._pod, self._pending, self._names = pod, pending, names
         self._placer.catch_up(self._now)
         self._is_settled = cluster.turns.hurry(self._now)
-        self._columns = self._placer.table.columns(names)
-        self._offered = self._placer.table.mask(self._columns)
+        self._offered = self._placer.table.mask_of_many(names)
         self._result = self._find()
         finish(cluster.warmup.observe(self._placer))
         if pending.first_filtered_at is None:
             pending.first_filtered_at = self._now
             self._result.observe(pending.resources, selective=pod.selects_nodes)
+
+    @cached_property
+    def _columns(self) -> Indices:
+        return self._placer.table.columns(self._names)
 
     def _find(self) -> FilterResult:
         return self._placer.find(self._pending.applicant, self._offered, self._placer.own(self._pending.uid))
@@ -185,7 +189,7 @@ class _Call:
             placer.table.offer(self._names, self._columns),
             refusals,
             placer.table.generation if is_examined else UNEXAMINED,
-            placer.bounds(pod.applicant, placer.own(pod.uid)),
+            placer.bounds_on(pod),
             retry_at,
             reported=bool(before and before.reported and before.refusals == refusals),
         )

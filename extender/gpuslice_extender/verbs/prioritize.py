@@ -16,7 +16,7 @@ def best_node(cluster: SchedulerState, pod: Pod, names: Sequence[str]) -> str | 
     except BadAnnotation:
         return None
     cluster.catch_up()
-    best = applicant and cluster.placer.find(applicant, cluster.placer.table.mask(names)).best(
+    best = applicant and cluster.placer.find(applicant, cluster.placer.table.mask_of_many(names)).best(
         pod.resources()
     )
     return best.node if best else None

@@ -66,27 +66,8 @@ class ExpectedWaste:
 
         idle_by_model = _by_model(table, table.idle_gpus)
         tight = np.float32(_HALF_TIGHT_AT / (_HALF_TIGHT_AT + idle_by_model.sum()))
-        rows = self._waste_tables(
-            self._mix, [(demand.mode, size * prices.asks_in_mib) for size in table.sizes.values[1:]]
-        )
-        gap_cost = (np.array(rows or [_HALF_USED]) + _FILL_GPUS * tight * _HALF_USED).ravel()
-
-        # The small addend keeps float32 from putting an exact level just under itself.
-        after = ((table.free_mib - options.need_mib) * table.levels_per_mib + np.float32(1e-3)).clip(
-            0, LEVELS
-        )
-        gpu_costs = gap_cost.take(prices.row + after.astype(np.intp)) - gap_cost.take(
-            prices.row + table.level
-        )
-        share = (
-            table.levels_per_mib * np.float32(demand.mib / LEVELS)
-            if demand.mib
-            else np.float32(demand.portion)
-        )
-        gpu_costs += share * (
-            1 + prices.of_models(idle_by_model).take(table.model) * (table.free_mib >= prices.wanted_from_mib)
-        )
-        gpu_costs *= prices.worth
+        costs = self._costs_by_level(self._mix, prices, demand, tight, prices.of_models(idle_by_model))
+        gpu_costs = costs.take(prices.row + table.level, mode="wrap")  # that mode is the fastest
 
         gpus = table.total_level / LEVELS
         taken = demand.gpu_count * (demand.portion + demand.mib / np.maximum(table.largest_mib, 1))
@@ -96,6 +77,22 @@ class ExpectedWaste:
         node_costs -= prices.starved(gpus, table.cpu_milli, table.memory_mib)
         node_costs += prices.spoilt(table, demand)
         return gpu_costs, node_costs
+
+    def _costs_by_level(
+        self, mix: Counter[Demand], prices: "_Prices", demand: Demand, tight: np.float32, of_models: Floats
+    ) -> Floats:
+        """For each type of GPU and each free level. A large fleet has far fewer of those than it has GPUs."""
+        sizes = prices.type_mib.tolist()
+        rows = self._waste_tables(mix, [(demand.mode, size * prices.asks_in_mib) for size in sizes])
+        gap_cost = np.array(rows) + _FILL_GPUS * tight * _HALF_USED
+        shares = [demand.portion + demand.mib / max(size, 1) for size in sizes]
+        costs = np.array(shares, np.float32)[:, None] * (
+            1 + of_models.take(prices.type_model)[:, None] * prices.is_wanted
+        )
+        for cost, gap, share in zip(costs, gap_cost, shares, strict=True):
+            taken = min(max(_level(share), 1), LEVELS)
+            cost[taken:] += gap[: LEVELS + 1 - taken] - gap[taken:]
+        return np.asarray(costs * prices.worth)
 
     def _waste_tables(self, mix: Counter[Demand], keys: list[tuple[ComputeMode, int]]) -> list[Floats]:
         """One for each mode and GPU size. The size 0 serves all, which is right while pods ask for portions.
@@ -108,10 +105,14 @@ class ExpectedWaste:
             for demand, count in mix.items():
                 share = demand.portion + demand.mib / max(size_mib, 1)
                 if demand.mode is mode and share < 1:
-                    levels[max(int(share * LEVELS + 1e-6), _SMALLEST_LEVEL)] += count
+                    levels[max(_level(share), _SMALLEST_LEVEL)] += count
             self._waste[mode, size_mib] = expected_waste(levels.elements())
         self._outdated -= due
         return [self._waste[key] for key in keys]
+
+
+def _level(share: float) -> int:
+    return int(share * LEVELS + 1e-6)  # the addend keeps an exact level from falling just under itself
 
 
 def expected_waste(requested_levels: Iterable[int]) -> Floats:
@@ -146,16 +147,21 @@ class _Prices:
     def __init__(self, mix: Counter[Demand], table: Table) -> None:
         self.layout = table.layout
         self._capacity = _by_model(table, table.open_gpus)
-        sizes = np.array(table.sizes.values).take(table.size_code)
-        mean_size = sizes[sizes > 0].mean() if sizes.any() else 1
+        # A type of GPU is a size on a node of some model. Each has a row in the table of costs.
+        codes = table.size_code * len(table.models.values) + table.model
+        counts = np.bincount(codes.ravel())
+        size_codes, self.type_model = np.divmod(np.flatnonzero(counts), len(table.models.values))
+        self.type_mib = np.array(table.sizes.values).take(size_codes)
+        self.row = ((np.cumsum(counts > 0) - 1) * (LEVELS + 1)).take(codes)
+        real = counts[counts > 0] * (self.type_mib > 0)
+        mean_size = float(np.average(self.type_mib, weights=real)) if real.any() else 1
         gpus = {d: n * d.gpu_count * (d.portion + d.mib / mean_size) for d, n in mix.items()}
         total = max(sum(gpus.values()), _TINY)
 
         # A larger GPU is worth more only to the pods that ask in MiB.
         in_mib = sum(amount for demand, amount in gpus.items() if demand.mib) / total
         self.asks_in_mib = bool(in_mib)
-        self.worth = (1 + in_mib * (sizes / mean_size - 1)).astype(np.float32)
-        self.row = (np.maximum(table.size_code - 1, 0) * (LEVELS + 1)).astype(np.intp)
+        self.worth = (1 + in_mib * (self.type_mib[:, None] / mean_size - 1)).astype(np.float32)
 
         cpu = sum(count * demand.resources.cpu_milli for demand, count in mix.items())
         memory = sum(count * demand.resources.memory_mib for demand, count in mix.items())
@@ -165,7 +171,8 @@ class _Prices:
         wanted, smallest_mib = self._wanted(gpus, table)
         self._pressure = wanted / total * self._capacity.sum() / np.maximum(self._capacity, 1)
         # A gap too small for any of the pods that are limited to its model is not scarce.
-        self.wanted_from_mib = smallest_mib.take(table.model)
+        from_level = smallest_mib.take(self.type_model) * np.int64(LEVELS) // np.maximum(self.type_mib, 1)
+        self.is_wanted = np.arange(LEVELS + 1) >= from_level[:, None]
 
         large: defaultdict[tuple[int, int, int], float] = defaultdict(float)
         for demand, amount in gpus.items():
@@ -177,6 +184,8 @@ class _Prices:
 
     def spoilt(self, table: Table, demand: Demand) -> NDArray[np.float64]:
         """A charge for using up one of the last nodes that could take a pod with several whole GPUs."""
+        if not self._large_share.size:
+            return np.zeros(1)
         count, cpu, memory = self._large
         idle, wants = table.idle_gpus, demand.resources
         fits = (idle >= count) & (table.cpu_milli >= cpu) & (table.memory_mib >= memory)

@@ -8,7 +8,8 @@ from cachetools import LRUCache
 from msgspec import structs
 
 from gpuslice.core.placement.expected_waste import ExpectedWaste
-from gpuslice.core.placement.fit import fit, screen, without_idle_quota
+from gpuslice.core.placement.fit import fit, screen
+from gpuslice.core.placement.outcomes import Outcomes, outcomes
 from gpuslice.core.placement.packing import Packing, largest_first
 from gpuslice.core.placement.scorer import Demand, Scorer
 from gpuslice.core.placement.search import TRIES_PER_POD, Search
@@ -21,7 +22,7 @@ from gpuslice.core.policy.terms import UNBOUNDED, Allowance, Bounds
 from gpuslice.core.request.assignment import Slices, charges_of
 from gpuslice.core.request.group import Group
 from gpuslice.core.request.refusal import Refusal
-from gpuslice.core.request.types import Request, SharingMode
+from gpuslice.core.request.types import Request
 from gpuslice.core.state.claim import Claim, Hold, Resources, State
 from gpuslice.core.state.ledger import Ledger
 from gpuslice.core.state.node import Gpu, Node
@@ -38,7 +39,7 @@ class Placer:
         self.used, self.promised, self.priorities = ledger.used, ledger.promised, ledger.priorities
         self.earmarks: dict[str, Earmark] = {}  # by the team's name
         self._teams = TeamUse(self.policy)
-        self._terms: LRUCache[object, tuple[Policy, dict[Case | Refusal, list[int]]]] = LRUCache(1024)
+        self._terms: LRUCache[object, tuple[Policy, Outcomes]] = LRUCache(1024)
 
     def catch_up(self, now: float) -> None:
         """Bring the table in line with the ledger."""
@@ -111,14 +112,25 @@ class Placer:
                 teams.append(Allowance(team.max_mib, team.max_mib - used, team.name))
         return Bounds(quota, tuple(teams))
 
-    def is_near_a_bound(self, applicant: Applicant) -> bool:
-        return self.bounds(applicant).without_idle(self.most_mib(applicant)) != UNBOUNDED
+    def near_bounds(self, applicant: Applicant, going: Collection[Claim] = (), pods: int = 1) -> Bounds:
+        """Only those that so many such pods could reach. Most are far from full, and checks take time."""
+        if not self.policy.is_bounded(applicant.namespace):
+            return UNBOUNDED
+        most_mib = pods * self.most_mib(applicant)
+        near = self.bounds(applicant).without_idle(most_mib)
+        return self.bounds(applicant, going).without_idle(most_mib) if near and going else near
+
+    def bounds_on(self, pod: PendingPod) -> Bounds:
+        """Those that a waiting pod, or its whole group, could reach."""
+        return self.near_bounds(pod.applicant, self.own(pod.uid), pod.group.size if pod.group else 1)
 
     def _surge_mib(self, applicant: Applicant, team: Team, going: Collection[Claim]) -> int:
         """A rolling update's new pod may count on the room of an old one, or neither would move.
 
         So may those of the team's other updates, or one that is stuck would stop the rest.
         """
+        if not applicant.deployment:
+            return 0
         uids = {claim.uid for claim in going}
 
         def staying(replicas: Iterable[Claim]) -> list[Claim]:
@@ -142,34 +154,19 @@ class Placer:
 
     def find(self, applicant: Applicant, offered: Mask, going: Collection[Claim] = ()) -> "FilterResult":
         """The claims in `going` do not count against the pod's bounds. They still take their room."""
-        return FilterResult(self, self.terms_by_kind(applicant, going), offered)
+        return FilterResult(self, self.terms_by_kind(applicant, going), offered, applicant.controller)
 
-    def terms_by_kind(
-        self, applicant: Applicant, going: Collection[Claim] = ()
-    ) -> dict[Case | Refusal, list[int]]:
+    def terms_by_kind(self, applicant: Applicant, going: Collection[Claim] = ()) -> Outcomes:
         """What the policy makes of a pod on the table's kinds of node: a refusal, or a case to search.
 
-        Remembered, since a workload's replicas are alike, and waiting pods are tried again and again.
+        Remembered without the pod's owner, since many workloads ask for the same.
         """
-        kinds, largest_mib = self.table.kinds, max(self.table.sizes.values)
-        bounds = self.bounds(applicant, going).without_idle(self.most_mib(applicant))
-        key = applicant, kinds, len(kinds.values), bounds
-        if (known := self._terms.get(key)) and known[0] is self.policy:
-            return known[1]
-        case_in = functools.cache(lambda pool, model: applicant.case(self.policy, pool, model, bounds))
-        outcomes: dict[Case | Refusal, list[int]] = {}
-        for code, kind in enumerate(kinds.values):
-            request, terms = case_in(kind.traits.pool, kind.model if applicant.wants_shares else "")
-            refusal, terms = (
-                screen(kind.traits, request, terms),
-                without_idle_quota(terms, request, largest_mib),
-            )
-            if not any(is_instance for *_, is_instance in kind.gpus):
-                # Past the screen the mode decides nothing, so pools that differ only in it share a search.
-                terms = structs.replace(terms, sharing=SharingMode.ADVISORY)
-            outcomes.setdefault(refusal or (request, terms), []).append(code)
-        self._terms[key] = self.policy, outcomes
-        return outcomes
+        kinds, bounds = self.table.kinds, self.near_bounds(applicant, going)
+        key = applicant.request, applicant.namespace, kinds, len(kinds.values), bounds
+        if not (known := self._terms.get(key)) or known[0] is not self.policy:
+            anyone = Applicant(applicant.request, applicant.namespace)
+            known = self._terms[key] = self.policy, outcomes(self.policy, self.table, anyone, bounds)
+        return known[1]
 
     def case(self, node: Node, applicant: Applicant, going: Collection[Claim] = ()) -> Case:
         """What the policy gives a pod on a node, once the claims in `going` have gone."""
@@ -184,10 +181,12 @@ class Placer:
         Holds behind it are left out: each is booked on top of the pods that it waits for.
         """
         node, held = self.table.node(claim.node), claim.gpus
-        others = self.promised.values() if self.is_near_a_bound(applicant) else node.claims
+        others = self.promised.values() if self.near_bounds(applicant) else node.claims
         going = [*self.own(claim.uid), *gone, *(other for other in others if _is_behind(other, claim))]
         node = node.without({other.uid for other in going})
-        request, terms = self.case(node, applicant, going)
+        request, terms = applicant.case(
+            self.policy, node.traits.pool, node.model, self.near_bounds(applicant, going)
+        )
         assignment = Packing([gpu for gpu in node.gpus if gpu.uuid in held], request, terms).run()
         return (
             Placement(node.name, assignment)
@@ -198,9 +197,16 @@ class Placer:
     def claim_for(self, pod: PendingPod, where: Placement, state: State, until: float | None = None) -> Claim:
         node = self.table.node(where.node)
         _, terms = pod.applicant.case(self.policy, node.traits.pool, node.model)
-        (namespace, name, uid), slices = pod.ref, charges_of(where.assignment, terms.tenancy)
         return Claim(
-            *(uid, where.node, state, slices, pod.resources, until, namespace, name, pod.priority),
+            pod.uid,
+            where.node,
+            state,
+            charges_of(where.assignment, terms.tenancy),
+            pod.resources,
+            until,
+            namespace=pod.ref.namespace,
+            name=pod.ref.name,
+            priority=pod.priority,
             workload=pod.workload,
         )
 
@@ -229,20 +235,20 @@ def _is_behind(other: Claim, claim: Claim) -> bool:
 class FilterResult:
     """One pod against some nodes: a `Search` for each of its cases. Valid until the ledger next changes."""
 
-    def __init__(self, placer: Placer, outcomes: dict[Case | Refusal, list[int]], offered: Mask) -> None:
+    def __init__(self, placer: Placer, outcomes: Outcomes, offered: Mask, controller: str | None) -> None:
         self._placer = placer
         self._screened_out: list[tuple[Refusal, Mask]] = []
         cases, table = [], placer.table
-        for outcome, codes in outcomes.items():
-            is_member = np.zeros(len(table.kinds.values), np.bool_)
-            is_member[codes] = True
+        for outcome, is_member in outcomes.items():
             if not (members := offered & is_member.take(table.kind)).any():
                 continue
             if isinstance(outcome, Refusal):
                 self._screened_out.append((outcome, members))
             else:
                 cases.append((members, *outcome))
-        self._searches = [Search(table, placer.scorer, *case, TRIES_PER_POD // len(cases)) for case in cases]
+        self._searches = [
+            Search(table, placer.scorer, *case, TRIES_PER_POD // len(cases), controller) for case in cases
+        ]
 
     def observe(self, resources: Resources, *, selective: bool) -> None:
         """Show the scorer a new pod, as most nodes see it. One is `selective` if it picks its nodes."""

@@ -44,7 +44,7 @@ class _OneMode(Rule):
         return gpu.mode in (None, ask.mode)
 
     def every(self, table: "Table", ask: Ask, terms: Terms) -> Met:
-        return table.in_mode(None) | table.in_mode(ask.mode)
+        return table.takes_mode(ask.mode)
 
 
 class _OneNamespace(Rule):

@@ -40,6 +40,7 @@ class Search:
     request: Request
     terms: Terms
     tries: int = TRIES_PER_POD
+    controller: str | None = None  # whose other pods it may have to keep away from
 
     @cached_property
     def _lead(self) -> Ask:
@@ -75,8 +76,8 @@ class Search:
 
     def _spread(self, options: Options) -> tuple[Floats, Floats]:
         """The fewest replicas of the pod, and then the most free memory."""
-        replicas = self.table.replicas(self.terms.tenancy.replica_of)
-        costs = (2 * replicas + 1 - self.table.level / LEVELS).astype(np.float32)
+        replicas = self.table.replicas(self.controller)
+        costs = ((2 * replicas + 1) * LEVELS - self.table.level).astype(np.float32) / np.float32(LEVELS)
         return costs, options.cheapest(costs)
 
     def _worth_trying(self, costs: Floats) -> Iterator[int]:
@@ -106,7 +107,7 @@ class Search:
         return fitting
 
     def any_discouraged(self) -> bool:
-        return bool(self.table.discouraged[self._candidates].any())
+        return bool((self.table.discouraged * self._candidates).any())
 
     def refusals(self) -> Iterator[tuple[Refusal, Mask]]:
         """Nodes that agree in kind, and in which rules their GPUs meet, share a reason. It is sought once."""

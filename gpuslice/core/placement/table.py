@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from gpuslice.core.request.gpu_selector import GpuChoice, names_model
@@ -26,9 +27,10 @@ Mask: TypeAlias = NDArray[np.bool_]
 LEVELS = 1000
 NO_MODE = 0
 MODE_CODES = {None: NO_MODE, ComputeMode.TIME_SLICING: 1, ComputeMode.SM_SHARING: 2}
+_OTHER_CODE = {ComputeMode.TIME_SLICING: 2, ComputeMode.SM_SHARING: 1}
 UNKNOWN_NODE = 0  # the column that stands for every node that the ledger does not know
 
-_NO_SLOT = (0,) * 11
+_NO_SLOT = (0,) * 12
 _NO_NODE = Node("")
 _LARGEST = np.iinfo(np.int32).max
 
@@ -90,7 +92,7 @@ class Table:
     gpu_model: Ints
     parent: Ints  # a tag; 0 unless it is a MIG instance
     ceilings: Ints
-    levels_per_mib: Floats
+    unheld_mib: Ints  # what would be free but for holds
     # For each node.
     cpu_milli: Ints
     memory_mib: Ints
@@ -121,7 +123,8 @@ class Table:
         self._replica_columns: dict[str, frozenset[int]] = {}
         self._per_gpu = np.zeros((len(_NO_SLOT), 1, 16), np.int32)
         self._per_node = np.zeros((11, 16), np.int32)
-        self._scale = np.zeros((1, 16), np.float32)
+        self._resolved: LRUCache[tuple[object, Size], Ints] = LRUCache(32)  # copies share it
+        self._masks: LRUCache[tuple[int, int, int], Mask] = LRUCache(64)
         self._slice_views()
 
     def _slice_views(self) -> None:
@@ -130,8 +133,7 @@ class Table:
         self.max_clients, self.namespace, self.uuid, self.gpu_model, self.parent = self._per_gpu[
             5:10, :, :width
         ]
-        self.ceilings = self._per_gpu[10, :, :width]
-        self.levels_per_mib = self._scale[:, :width]
+        self.ceilings, self.unheld_mib = self._per_gpu[10:, :, :width]
         self.cpu_milli, self.memory_mib, self.discouraged, self.kind, self.model = self._per_node[:5, :width]
         self.open_gpus, self.idle_gpus, self.total_level, self.largest_mib = self._per_node[5:9, :width]
         self.lendable, self.lendable_mib = self._per_node[9:, :width]
@@ -140,7 +142,7 @@ class Table:
     def copy(self) -> "Table":
         other = copy.copy(self)
         arrays, codes = (
-            ("_per_gpu", "_per_node", "_scale", "_generations"),
+            ("_per_gpu", "_per_node", "_generations"),
             ("sizes", "models", "_gpu_models", "kinds"),
         )
         for name in ("nodes", "_columns", "_vacant", "_replica_columns", *arrays, *codes):
@@ -165,6 +167,13 @@ class Table:
         mask[names if isinstance(names, np.ndarray) else self.columns(names)] = True
         return mask
 
+    def mask_of_many(self, names: Sequence[str]) -> Mask:
+        """kube-scheduler offers the same nodes in ever new orders. A sum of hashes beats looking each up."""
+        key = self._last_addition, len(self._columns), sum(map(hash, names))
+        if key not in self._masks:
+            self._masks[key] = self.mask(names)
+        return self._masks[key].copy()
+
     def offer(self, names: Sequence[str], columns: Indices) -> Offer:
         """`columns` are those of the names."""
         unknown = np.flatnonzero(columns == UNKNOWN_NODE).tolist()
@@ -183,8 +192,8 @@ class Table:
     def is_offered(self, offer: Offer | None, name: str) -> bool:
         return bool(self.offered(offer)[self._columns.get(name, UNKNOWN_NODE)]) and name in self._columns
 
-    def in_mode(self, mode: ComputeMode | None) -> Mask:
-        return np.asarray(self.mode == MODE_CODES[mode])
+    def takes_mode(self, mode: ComputeMode) -> Mask:
+        return np.asarray(self.mode != _OTHER_CODE[mode])
 
     def of_namespace(self, namespace: str) -> Mask:
         return np.asarray(self.namespace == tag(namespace))
@@ -194,7 +203,9 @@ class Table:
         by_code = [min(resolve(size, usable) or _LARGEST, _LARGEST) for usable in self.sizes.values[1:]]
         if len(set(by_code)) == 1:
             return np.int32(by_code[0])
-        return np.take(np.array([_LARGEST, *by_code], np.int32), self.size_code)
+        if (key := (self.layout, size)) not in self._resolved:
+            self._resolved[key] = np.take(np.array([_LARGEST, *by_code], np.int32), self.size_code)
+        return self._resolved[key]
 
     def of_sizes(self, is_wanted: Callable[[int], bool]) -> Mask:
         return np.take(np.array([is_wanted(usable) for usable in self.sizes.values]), self.size_code)
@@ -244,6 +255,7 @@ class Table:
             if len(self.nodes) > (room := self._per_node.shape[1]):
                 self._grow(columns=room)
             self._slice_views()
+            self.layout = object()
         column = self._columns[name] = self._vacant.pop()
         self._added_at[column] = self._last_addition = self.generation
         return column
@@ -252,7 +264,6 @@ class Table:
         self._per_gpu = np.pad(self._per_gpu, ((0, 0), (0, slots), (0, columns)))
         self._per_node = np.pad(self._per_node, ((0, 0), (0, columns)))
         self._generations = np.pad(self._generations, ((0, 0), (0, columns)))
-        self._scale = np.pad(self._scale, ((0, slots), (0, columns)))
         self._slice_views()
 
     def _write(self, column: int, node: Node) -> None:
@@ -277,6 +288,7 @@ class Table:
         if (missing := len(node.gpus) - len(self.free_mib)) > 0:
             self._grow(slots=missing)
         slots, open_sizes, idle = [_NO_SLOT] * len(self.free_mib), [], 0
+        held = node.held_mib()
         for slot, gpu in enumerate(node.gpus):
             free = level = 0
             if not (gpu.closed or node.traits.closed):
@@ -288,6 +300,7 @@ class Table:
                 *(self.sizes[gpu.usable_mib], free, gpu.clients, MODE_CODES[gpu.mode], level),
                 *(gpu.max_clients, tag(gpu.namespace), tag(gpu.uuid.lower())),
                 *(self._gpu_models[gpu.model], tag(gpu.parent.lower()), gpu.ceilings),
+                max(gpu.free_mib + held[gpu.uuid], 0) if gpu.uuid in held else free,
             )
         size_codes = self.size_code[:, column].tolist()
         self._per_gpu[:, :, column].T[:] = slots
@@ -299,7 +312,6 @@ class Table:
         kind, model = self.kinds[Kind(node.traits, node.model, tuple(shapes))], self.models[node.model]
         if (kind, model) != (self.kind[column], self.model[column]) or size_codes != [s[0] for s in slots]:
             self.layout = object()
-            self._scale[:, column] = [LEVELS / (self.sizes.values[slot[0]] or LEVELS) for slot in slots]
         total_level, largest = sum(slot[4] for slot in slots), max(open_sizes, default=0)
         self._per_node[3:9, column] = kind, model, len(open_sizes), idle, total_level, largest
         lendable = [g.free_mib for g in node.gpus if g.lendable and not (node.cordoned or node.traits.closed)]

@@ -29,14 +29,10 @@ def earmarks(outlook: Outlook, queue: Queue, old: Sequence[PendingPod]) -> Steps
             if fleet.teams.mib(team) + mib > team.max_mib:
                 staying = (yield from _staying_mib(outlook)) if staying is None else staying
                 if staying[team.name] + mib <= team.max_mib:
-                    ahead = (pod for pod, _ in queue.waiting() if _rank(pod) < _rank(unit[0]))
+                    ahead = (pod for pod, _ in queue.waiting() if pod.rank < unit[0].rank)
                     found[team.name] = Earmark(mib, frozenset(pod.applicant for pod in (*ahead, *unit)))
         yield
     return found
-
-
-def _rank(pod: PendingPod) -> tuple[int, float]:
-    return -pod.priority, pod.created_at
 
 
 def _staying_mib(outlook: Outlook) -> Steps[Counter[str]]:

@@ -7,8 +7,7 @@ pod will not need.
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from gpuslice.core.placement.fit import screen
 from gpuslice.core.placement.packing import Packing
 from gpuslice.core.placement.placer import Placement, Placer
 from gpuslice.core.placement.table import Mask
+from gpuslice.core.planning.glance import Glance
 from gpuslice.core.request.refusal import Cause
 from gpuslice.core.state.claim import Claim, Hold, State
 from gpuslice.core.state.node import Gpu, claimed
@@ -38,8 +38,8 @@ def free_room(placer: Placer, pod: PendingPod, offered: Mask, now: float) -> Fre
 
 def past_holds(placer: Placer, pod: PendingPod, offered: Mask, now: float) -> FreeRoom | None:
     """For a pod that fits nowhere as the ledger stands."""
-    is_bounded = placer.is_near_a_bound(pod.applicant)
-    there = holds_on(placer, offered)
+    is_bounded = bool(placer.near_bounds(pod.applicant))
+    there = _worth_passing(placer, pod, offered)
     # A hold on any node may be what takes the pod's bound.
     holds = [claim for claim in placer.promised.values() if claim.hold] if is_bounded else there
     passed = [hold for hold in holds if hold.uid == pod.uid or _may_pass(placer, pod, hold, now)]
@@ -62,11 +62,11 @@ def past_holds(placer: Placer, pod: PendingPod, offered: Mask, now: float) -> Fr
 
 def held_from(placer: Placer, pod: PendingPod, offered: Mask) -> list[str]:
     """Some of the nodes where the pod would fit, were it not for an aged hold."""
-    aged = [hold for hold in holds_on(placer, offered) if hold.hold is Hold.AGED]
+    aged = [hold for hold in _worth_passing(placer, pod, offered) if hold.hold is Hold.AGED]
     return [found.node for found in _placements(placer, pod, aged, aged)]
 
 
-def holds_on(placer: Placer, nodes: Mask) -> list[Claim]:
+def _holds_on(placer: Placer, nodes: Mask) -> list[Claim]:
     """It looks at the nodes or at all that is promised, whichever are fewer."""
     if np.count_nonzero(nodes) < len(placer.promised):
         claims = (
@@ -79,19 +79,11 @@ def holds_on(placer: Placer, nodes: Mask) -> list[Claim]:
     )
 
 
-def unused_mib(placer: Placer, holds: Iterable[Claim]) -> dict[str, int]:
-    """By node: the most memory that is free on one of the held GPUs, were it not for these holds."""
-    held: defaultdict[str, dict[str | None, int]] = defaultdict(dict)
-    for hold in holds:
-        on_gpus = held[hold.node]
-        for charge in hold.charges:
-            on_gpus[charge.gpu] = on_gpus.get(charge.gpu, 0) + charge.mib
-    return {
-        name: max(
-            (g.free_mib + mib[g.uuid] for g in placer.table.node(name).gpus if g.uuid in mib), default=0
-        )
-        for name, mib in held.items()
-    }
+def _worth_passing(placer: Placer, pod: PendingPod, offered: Mask) -> list[Claim]:
+    """The holds on the nodes that might have room for the pod without them."""
+    table = placer.table
+    held = offered & (table.unheld_mib > table.free_mib).any(axis=0)
+    return _holds_on(placer, Glance(table, held).suited(pod.need)) if held.any() else []
 
 
 def _may_pass(placer: Placer, pod: PendingPod, hold: Claim, now: float) -> bool:
@@ -115,12 +107,10 @@ def _longest_stay(placer: Placer, pod: PendingPod) -> int | None:
 def _placements(
     placer: Placer, pod: PendingPod, holds: Sequence[Claim], passed: Sequence[Claim]
 ) -> Iterator[Placement]:
-    least_mib, uids = pod.applicant.least_mib, {hold.uid for hold in passed}
-    roomy = [name for name, mib in unused_mib(placer, holds).items() if mib >= least_mib]
-    if not roomy:
+    if not (names := list(dict.fromkeys(hold.node for hold in holds))):
         return
-    bounds = placer.bounds(pod.applicant, passed)
-    for node in map(placer.table.node, roomy[:_NODES_TRIED]):
+    bounds, uids = placer.near_bounds(pod.applicant, passed), {hold.uid for hold in passed}
+    for node in map(placer.table.node, names[:_NODES_TRIED]):
         case = pod.applicant.case(placer.policy, node.traits.pool, node.model, bounds)
         gpus = _beside_aged_holds(node.empty_gpus, tuple(c for c in node.claims if c.uid not in uids))
         if not screen(node.traits, *case) and (assignment := Packing(gpus, *case).run()):

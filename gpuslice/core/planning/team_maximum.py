@@ -71,9 +71,8 @@ class TeamMaximum:
 
     @cached_property
     def _near(self) -> set[str]:
-        placer, most_mib = self._placer, self._placer.most_mib(self._pod.applicant)
-        bounds = placer.bounds(self._pod.applicant, placer.own(self._pod.uid))
-        return {each.team for each in bounds.without_idle(most_mib).teams}
+        bounds = self._placer.near_bounds(self._pod.applicant, self._placer.own(self._pod.uid))
+        return {each.team for each in bounds.teams}
 
     @cached_property
     def _leaving(self) -> list[Claim]:

@@ -5,6 +5,7 @@ that whichever pod comes first finds the room of those ahead of it already taken
 to grow are answered in the same order, among the waiting ones.
 """
 
+import functools
 import itertools
 import math
 from collections import deque
@@ -15,21 +16,20 @@ import numpy as np
 
 from gpuslice.core.placement.placer import Placer
 from gpuslice.core.placement.table import Mask
-from gpuslice.core.planning.free_room import free_room, holds_on, unused_mib
+from gpuslice.core.planning.free_room import free_room
+from gpuslice.core.planning.glance import Glance
 from gpuslice.core.planning.groups import Unit, hardest_first, has_its_turn, nodes_for, units
 from gpuslice.core.planning.holds import change_holds, handed_on
 from gpuslice.core.planning.order import in_order, place_of, place_of_growth
 from gpuslice.core.planning.plan import Plan, Steps
 from gpuslice.core.planning.snapshot import Snapshot
-from gpuslice.core.policy.terms import UNBOUNDED
-from gpuslice.core.request.refusal import Cause
+from gpuslice.core.request.refusal import Cause, Refusal
 from gpuslice.core.state.claim import Claim, Hold, State
 from gpuslice.core.state.queue import AT_ONCE, UNEXAMINED, PendingPod, Queue, Wait
 
 _SEARCHES_IN_A_HURRY = 32  # a few milliseconds of one filter call
 _GLANCES_PER_STEP = 500
-# No longer true of a pod that goes alone and has no claim.
-_OUTDATED = (Cause.PREEMPTING, Cause.BINDING, Cause.GROUP_INCOMPLETE, Cause.GROUP_NO_ROOM)
+_PASSING = (Cause.PREEMPTING, Cause.BINDING, Cause.GROUP_INCOMPLETE, Cause.GROUP_NO_ROOM)
 
 
 class Growth(NamedTuple):
@@ -101,7 +101,7 @@ class _Round:
         self._growths = deque(growths)
         self._now = 0.0
         self._began = placer.table.generation
-        self._most_free: dict[int, int] = {}  # on the nodes that have gained since each generation
+        self._glances: dict[int, Glance] = {}  # at the nodes that have gained since each generation
         self._misfits: dict[object, int] = {}  # such a pod fits no node that has gained since then
         self._steps = self._run()
 
@@ -112,7 +112,7 @@ class _Round:
 
     def _run(self) -> Steps[None]:
         placer, queue = self._placer, self._queue
-        behind = [pod for pod, wait in queue.waiting() if wait.generation < placer.table.last_gain]
+        behind = self._concerned()
         # Noted first, so that a pod which is to be checked again in mid-round is left for the next.
         since = {pod.uid: self._note_look(pod, pod.wait) for pod in behind if pod.wait}
         for count, found in enumerate(units(placer, queue, in_order(placer, queue, behind)), 1):
@@ -141,42 +141,51 @@ class _Round:
                 answer(self._now)
                 yield
 
+    def _concerned(self) -> list[PendingPod]:
+        """The pods that the new room may be of use to. The rest, maybe thousands, are done with here."""
+        last_gain, found = self._placer.table.last_gain, []
+        behind = [(pod, wait) for pod, wait in self._queue.waiting() if wait.generation < last_gain]
+        looks = {wait.generation for _, wait in behind} - {UNEXAMINED}
+        glance = self._glance(min(looks, default=self._began))
+        for pod, wait in behind:
+            is_special = wait.generation == UNEXAMINED or wait.bounds or _may_be_outdated(wait.refusals)
+            if is_special or pod.group or glance.may_suit(pod.need):
+                found.append(pod)
+            else:
+                wait.generation = self._began
+        return found
+
     def _note_look(self, pod: PendingPod, wait: Wait) -> int:
         """Return the generation since which nodes may be of new use to the pod."""
         generation, before = wait.generation, wait.bounds
-        wait.generation = self._began
-        wait.bounds = self._placer.bounds(pod.applicant, self._placer.own(pod.uid))
-        if wait.bounds is before or not wait.bounds.is_looser_than(before):
-            return generation
+        wait.generation, wait.bounds = self._began, self._placer.bounds_on(pod)
         # Room in a quota or a team can come on any node, and lets the pod use any other.
-        was_near = pod.group or before.without_idle(self._placer.most_mib(pod.applicant)) != UNBOUNDED
-        return UNEXAMINED if was_near else generation
+        return UNEXAMINED if wait.bounds.is_looser_than(before) else generation
 
     def _gained_since(self, generation: int) -> Mask:
         gained_at = self._placer.table.gained_at
         return np.asarray((gained_at > generation) & (gained_at <= self._began))
 
-    def _is_hopeful(self, pod: PendingPod, generation: int) -> bool:
-        if generation not in self._most_free:
-            placer, gained = self._placer, self._gained_since(generation)
-            free_mib = int(placer.table.free_mib[:, gained].max(initial=0))
-            self._most_free[generation] = max(
-                [free_mib, *unused_mib(placer, holds_on(placer, gained)).values()]
-            )
-        return pod.applicant.least_mib <= self._most_free[generation]
+    def _glance(self, generation: int) -> Glance:
+        if generation not in self._glances:
+            self._glances[generation] = Glance(self._placer.table, self._gained_since(generation))
+        return self._glances[generation]
 
     def _examine(self, pod: PendingPod, generation: int) -> bool:
         """Return whether that took a search."""
         placer, wait, own = self._placer, pod.wait, self._placer.promised.get(pod.uid)
         if wait is None or (own and own.state is not State.NOMINATED):
             return False
-        if not own and any(each.cause in _OUTDATED for each in wait.refusals):
+        if not own and _may_be_outdated(wait.refusals):
             wait.retry_at = AT_ONCE
-        asks = pod.applicant, pod.resources, pod.priority, pod.workload.run_seconds
+        who = pod.applicant.request, pod.ref.namespace, wait.bounds
+        asks = who, pod.resources, pod.priority, pod.workload.run_seconds
         # Pods with holds are alike too, unless the node of the hold is one that has gained.
         is_nearer = own and placer.table.gained_at[placer.table.columns([own.node])[0]] > generation
         likeness = asks, wait.offer, own and (own.uid if is_nearer else own.mib)
-        if generation >= self._misfits.get(likeness, math.inf) or not self._is_hopeful(pod, generation):
+        if generation >= self._misfits.get(likeness, math.inf) or not self._glance(generation).may_suit(
+            pod.need
+        ):
             return False
         offered = nodes_for(placer, pod) & self._gained_since(generation)
         if own and is_nearer and placer.refit(own, pod.applicant):
@@ -196,7 +205,7 @@ class _Round:
             for wait in unknown:
                 wait.retry_at = AT_ONCE
             return
-        if any(self._is_hopeful(pod, generation) for pod in unit):
+        if any(self._glance(generation).may_suit(pod.need) for pod in unit):
             plan = yield from place_together(placer, unit, self._gained_since(-1), self._now)
             if plan and self._give_together(plan):
                 return
@@ -249,6 +258,12 @@ def place_together(placer: Placer, unit: Unit, allowed: Mask, now: float) -> Ste
         plan.holds.append(fleet.hold_for(pod, room.placement, Hold.TURN))
         fleet.add(plan.holds[-1])
     return plan
+
+
+@functools.lru_cache(maxsize=256)
+def _may_be_outdated(refusals: frozenset[Refusal]) -> bool:
+    """Such a reason is no longer true of a pod that goes alone and has no claim."""
+    return any(each.cause in _PASSING for each in refusals)
 
 
 def _with_resources(placer: Placer, pod: PendingPod, offered: Mask) -> Mask:

@@ -15,6 +15,14 @@ from gpuslice.core.request.types import OF_CLASS, OF_POOL, WHOLE, Ask, ComputeMo
 Case = tuple[Request, Terms]
 
 
+class Need(Struct, frozen=True, gc=False):
+    """No node can take a pod unless it has so many GPUs, each with this much free."""
+
+    gpus: int
+    mib: int
+    share: float
+
+
 class Applicant(Struct, frozen=True, gc=False):
     """A pod, as far as the policy cares. It does not depend on the policy, so it outlives a change."""
 
@@ -31,6 +39,13 @@ class Applicant(Struct, frozen=True, gc=False):
     def least_mib(self) -> int:
         """No GPU with less free memory can take its largest container. That spares most vain searches."""
         return max(ask.size if isinstance(ask.size, int) else 1 for ask in self.request.asks)
+
+    @property
+    def need(self) -> Need:
+        """A size that the policy gives counts for nothing."""
+        sizes = (ask.size for ask in self.request.asks if ask.size not in (OF_POOL, OF_CLASS))
+        share = max((float(size.share) for size in sizes if isinstance(size, Portion)), default=0)
+        return Need(self.request.gpu_count, self.least_mib, share)
 
     def service_class(self, policy: Policy) -> ServiceClass | None:
         return policy.class_of(self.namespace, self.request.service_class)

@@ -64,15 +64,18 @@ class Bounds(Struct, frozen=True, gc=False):
     quota: Allowance | None = None
     teams: tuple[Allowance, ...] = ()
 
+    def __bool__(self) -> bool:
+        return bool(self.quota or self.teams)
+
     def of_team(self, name: str) -> Allowance | None:
         return next((each for each in self.teams if each.team == name), None)
 
     def is_looser_than(self, other: "Bounds") -> bool:
-        pairs = zip((self.quota, *self.teams), (other.quota, *other.teams), strict=False)
-        return any(now and before and now.left_mib > before.left_mib for now, before in pairs)
+        pairs = (self.quota, other.quota), *((self.of_team(each.team), each) for each in other.teams)
+        return any(before and (not now or now.left_mib > before.left_mib) for now, before in pairs)
 
     def without_idle(self, most_mib: int) -> "Bounds":
-        """Without those that leave at least this much. A check takes time, and most are far from full."""
+        """Without those that leave at least this much."""
         quota = self.quota if self.quota and self.quota.left_mib < most_mib else None
         return Bounds(quota, tuple(each for each in self.teams if each.left_mib < most_mib))
 

@@ -111,6 +111,13 @@ class Node(Struct, frozen=True, gc=False):
             return self.traits.closed == Refusal(Cause.REPLICATED)
         return self.labels.get("nvidia.com/gpu.replicas", "1") not in ("0", "1")
 
+    def held_mib(self) -> dict[str | None, int]:
+        """By GPU, for those that have holds."""
+        held: dict[str | None, int] = {}
+        for charge in [each for claim in self.claims if claim.hold for each in claim.charges]:
+            held[charge.gpu] = held.get(charge.gpu, 0) + charge.mib
+        return held
+
     def without(self, uids: Collection[str]) -> "Node":
         """As it would be once these pods with slices have gone."""
         staying = tuple(claim for claim in self.claims if claim.uid not in uids)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpuslice.core.policy.resolve import Applicant
+from gpuslice.core.policy.resolve import Applicant, Need
 from gpuslice.core.policy.terms import UNBOUNDED, Bounds
 from gpuslice.core.request.group import Group
 from gpuslice.core.request.refusal import Refusal
@@ -58,7 +58,7 @@ class Wait:
     offer: Offer | None = None  # None if an earlier leader refused it
     refusals: frozenset[Refusal] = frozenset()
     generation: int = UNEXAMINED  # of the table, when the pod last did not fit
-    bounds: Bounds = UNBOUNDED  # at that time
+    bounds: Bounds = UNBOUNDED  # those that it was near at that time
     retry_at: float | None = None  # when to have kube-scheduler try again
     reported: bool = False
     woken_at: float | None = None  # when kube-scheduler was asked to try again
@@ -93,9 +93,19 @@ class PendingPod:
     preempt_after: float = 0  # until then, evicting for it is left to kube-scheduler
     wait: Wait | None = None
 
+    need: Need = field(init=False)  # every waiting pod's is read whenever room comes free
+
+    def __post_init__(self) -> None:
+        self.need = self.applicant.need
+
     @property
     def uid(self) -> str:
         return self.ref.uid
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """By priority, and then by age."""
+        return -self.priority, self.created_at
 
     @property
     def apart_until(self) -> float:
@@ -132,10 +142,10 @@ class Queue:
         return self._pods.get(uid)
 
     def waiting(self) -> Sequence[tuple[PendingPod, Wait]]:
-        """By priority, and then by age."""
+        """In order of rank."""
         if self._waiting is None:
             waiting = ((pod, pod.wait) for pod in self._pods.values() if pod.wait)
-            self._waiting = sorted(waiting, key=lambda entry: (-entry[0].priority, entry[0].created_at))
+            self._waiting = sorted(waiting, key=lambda entry: entry[0].rank)
             self._places = {pod.uid: place for place, (pod, _) in enumerate(self._waiting)}
         return self._waiting
 

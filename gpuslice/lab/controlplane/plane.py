@@ -9,6 +9,7 @@ from gpuslice.lab.api import Api
 from gpuslice.lab.controlplane.credentials import ADMIN, Credentials
 from gpuslice.lab.errors import ApiError
 from gpuslice.lab.processes.workspace import Process, Workspace
+from gpuslice.lab.programs import debian
 
 NAMESPACE = "gpuslice"
 
@@ -162,6 +163,16 @@ class ControlPlane:
 
     def _controller_options(self) -> Options:
         return {"controllers": CONTROLLERS}
+
+
+class CachingControlPlane(ControlPlane):
+    """With the watch cache, as clusters run. That takes Debian's etcd."""
+
+    def _etcd_program(self) -> Path:
+        return debian.etcd()
+
+    def _api_server_options(self) -> Options:
+        return super()._api_server_options() | {"watch-cache": "true"}
 
 
 def _flags(options: Options) -> list[str]:

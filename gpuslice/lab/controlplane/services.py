@@ -64,6 +64,8 @@ def remove_webhook(plane: ControlPlane) -> None:
 
 
 class Extender(Process):
+    program: Command = ("-m", "gpuslice_extender")
+
     def __init__(
         self,
         plane: ControlPlane,
@@ -78,7 +80,7 @@ class Extender(Process):
         port, self.webhook_port = plane.workspace.free_port(), plane.workspace.free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.probe_port = probe_port or port
-        command: list[str | Path] = [sys.executable, "-m", "gpuslice_extender"]
+        command: list[str | Path] = [sys.executable, *self.program]
         command += ["--kubeconfig", kubeconfig or plane.credentials.kubeconfig(EXTENDER, plane.port)]
         command += ["--namespace", NAMESPACE, "--listen", f"127.0.0.1:{port}"]
         if webhook:

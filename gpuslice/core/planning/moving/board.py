@@ -80,7 +80,7 @@ class Board(Snapshot):
             table, needs = self.table, np.full_like(self.table.free_mib, NEVER)
             for case, kinds in self.terms_by_kind(applicant).items():
                 if not isinstance(case, Refusal):
-                    usable = np.isin(table.kind, kinds) & (table.size_code > 0) & may_use_each(table, *case)
+                    usable = kinds.take(table.kind) & (table.size_code > 0) & may_use_each(table, *case)
                     mib = np.minimum(table.resolve(largest_first(case[0])[0].size), NEVER)
                     needs = np.where(usable, mib, needs)
             self._needs[applicant] = needs
