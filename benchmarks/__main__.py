@@ -19,6 +19,7 @@ from benchmarks import (
     enforcer,
     failover,
     fairness,
+    filter_cpu,
     fleets,
     follow_use,
     groups,
@@ -42,6 +43,7 @@ _WITH_TRACES: dict[str, Callable[[Path], Iterable[Figure]]] = {
 _WITHOUT: dict[str, Callable[[], Iterable[Figure]]] = {
     "throughput": throughput.measure,
     "scale": scale.measure,
+    "filter": filter_cpu.measure,
     "churn": churn.measure,
     "hopeless": hopeless.measure,
     "awkward": awkward.measure,

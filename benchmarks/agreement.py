@@ -37,7 +37,7 @@ def measure(traces: Path) -> Iterator[Figure]:
 
 def _through_the_scheduler(run: Workload) -> float:
     """Return the GPUs allocated once every pod has been tried."""
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         extender = lab.start_extender()
         for node in run.nodes:
             lab.add_node(

@@ -15,7 +15,7 @@ _GPUS = 6
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         node = lab.start_real_node([16384] * _GPUS, dedicated=False)
         node.start_device_plugin()
         node.start_enforcer()

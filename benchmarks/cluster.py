@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import os
+import random
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -19,17 +20,30 @@ from gpuslice.kube.records import Node
 from gpuslice.lab.api import Json
 from gpuslice.lab.cluster import Lab
 from gpuslice.lab.controlplane.handmade_nodes import gpu_uuid
+from gpuslice.lab.controlplane.services import Extender
 
 PODS = "/api/v1/namespaces/default/pods"
 GPU_MIB = 81008
+SIZES_MIB = (GPU_MIB, 95_000, 143_000)
 
-
-# Three pools, and a quarter of the nodes in none. The quota is checked for every pod, and never reached.
+# Three pools, and a quarter of the nodes in none. The quota and the maximum are checked, and never reached.
 _POOLS: dict[str, Json] = {
     "canary": {"sharingMode": "advisory"},
     "shared": {"clientsPerGpu": 10},
     "firm": {"maxLimitPercent": 100},
 }
+TEAMS = [
+    {"name": "ours", "namespaces": ["default"], "weight": 2, "max": "10Pi"},
+    {"name": "theirs", "namespaces": ["other"], "guaranteed": "1Ti"},
+]
+
+
+class _BareExtender(Extender):
+    program = "-P", Path(__file__).with_name("bare_extender.py")
+
+
+def start_bare_extender(lab: Lab) -> Extender:
+    return _BareExtender(lab.plane, (), None, webhook=False).start()
 
 
 def pool_labels(number: int) -> dict[str, str]:
@@ -40,6 +54,7 @@ def set_policy(lab: Lab, **more_fields: object) -> None:
     spec = {
         "pools": [{"name": name, "nodeSelector": {"pool": name}, **more} for name, more in _POOLS.items()],
         "quotas": [{"namespace": "default", "gpuMemory": "10Pi"}],
+        "teams": TEAMS,
         **more_fields,
     }
     lab.install_crd()
@@ -69,9 +84,35 @@ def assignment(node: str, index: int, mib: int) -> dict[str, str]:
     return write_assignment([slices], Request(()), SharingMode.ENFORCED)
 
 
-def reported_node(name: str, labels: Mapping[str, str], count: int, kubelet: str = "absent") -> Node:
+def filter_bodies(names: Sequence[str], gpus: int, count: int) -> Iterator[tuple[bytes, bool]]:
+    """Calls for pods that each have a Job of their own, and whether each should be given a node.
+
+    One pod in ten wants all of a node's GPUs, and one in a hundred is of a group that is never complete.
+    """
+    rng = random.Random(1)
+    orders = [msgspec.Raw(msgspec.json.encode(rng.sample(names, len(names)))) for _ in range(50)]
+    for number in range(count):
+        name, fits = f"new-{number}", number % 10 > 0 and number % 100 != 5
+        request = rng.choice(
+            ({keys.PORTION: f"0.{rng.randrange(1, 10)}"}, {keys.MIB: str(1024 * rng.randrange(1, 40))})
+        )
+        if number % 10 == 0:
+            request = {keys.WHOLE_GPUS: str(gpus)}
+        elif not fits:
+            request |= {keys.GROUP: "incomplete", keys.GROUP_SIZE: "64"}
+        body, job = (
+            pod(name, request),
+            {"kind": "Job", "name": name, "uid": f"job-{number}", "controller": True},
+        )
+        body["metadata"] |= {"namespace": "default", "uid": name, "ownerReferences": [job]}
+        yield msgspec.json.encode({"Pod": body, "NodeNames": rng.choice(orders)}), fits
+
+
+def reported_node(
+    name: str, labels: Mapping[str, str], count: int, kubelet: str = "absent", mib: int = GPU_MIB
+) -> Node:
     """For the benchmarks that need no API server."""
-    usual = {"model": "NVIDIA H100 80GB HBM3", "totalMiB": GPU_MIB, "usableMiB": GPU_MIB, "healthy": True}
+    usual = {"model": "NVIDIA H100 80GB HBM3", "totalMiB": mib, "usableMiB": mib, "healthy": True}
     gpus = [{"uuid": gpu_uuid(name, n), "index": n, "kubelet": kubelet, **usual} for n in range(count)]
     modes = list(ComputeMode)
     inventory = {"version": 1, "driver": "615", "canEnforce": True, "computeModes": modes, "gpus": gpus}

@@ -32,7 +32,7 @@ def measure() -> Iterator[Figure]:
         "`gpuslice --help`", f"{seconds:.2f} s", f"Python alone: {bare:.2f} s", "< 0.3 s", seconds < 0.3
     )
 
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         names = [f"node-{number:04}" for number in range(_NODES)]
         for name in names:
             lab.add_node(name, [GPU_MIB] * _GPUS)

@@ -44,7 +44,7 @@ const [pods, done] = arguments;
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         set_policy(lab)
         names = [f"node-{number:04}" for number in range(_NODES)]
         with ThreadPoolExecutor(4) as pool:

@@ -20,7 +20,7 @@ _ENDINGS = {"killed": (signal.SIGKILL, 20), "stopped": (signal.SIGTERM, 5)}  # w
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab, replicas.deployment(lab) as deployment:
+    with Lab(controllers=False, watch_cache=True) as lab, replicas.deployment(lab) as deployment:
         lab.add_node("n", [GPU_MIB] * 8, cpu="1000", memory="2Ti")
         leader = _start_pod(deployment)
         _place(lab)

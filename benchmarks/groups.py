@@ -15,7 +15,7 @@ _NODES, _GPUS, _GROUP, _GROUPS = 100, 8, 64, 5
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         seconds = asyncio.run(_groups(lab))
     yield Figure(
         f"Group of {_GROUP} bound after its last member arrives, on {_NODES} nodes",

@@ -18,7 +18,7 @@ _MOST_PERCENT = 5
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         set_policy(lab)
         asyncio.run(_fill(lab))
         proxy = lab.start_proxy()

@@ -23,7 +23,7 @@ def measure() -> Iterator[Figure]:
         ("Urgent pod", "default", {"priorityClassName": "urgent"}),
         ("Pod within its team's guarantee", "owner", {}),
     ):
-        with Lab(controllers=False) as lab:
+        with Lab(controllers=False, watch_cache=True) as lab:
             chosen, bound = zip(*asyncio.run(_measure(lab, namespace, spec)), strict=True)
         yield Figure(
             f"{who} bound after its victims end, with {_QUEUED} small pods queued",

@@ -26,7 +26,7 @@ _POD = {
 
 
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         node = lab.start_real_node([81920])
         lab.install_crd()
         node.start_enforcer()

@@ -11,7 +11,17 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from benchmarks.cluster import GPU_MIB, PODS, assignment, cpu_seconds, peak_mib, pod, pool_labels, set_policy
+from benchmarks.cluster import (
+    PODS,
+    SIZES_MIB,
+    assignment,
+    cpu_seconds,
+    filter_bodies,
+    peak_mib,
+    pool_labels,
+    set_policy,
+    start_bare_extender,
+)
 from benchmarks.figure import Figure
 from benchmarks.residents import add_residents, running_pod
 from gpuslice.core.request import keys
@@ -22,9 +32,9 @@ from gpuslice.lab.controlplane.handmade_nodes import HandMadeNode
 from gpuslice.lab.waiting import wait_for
 
 _GPUS, _PLAIN, _SLICED = 8, 17, 13  # on each node
-_SIZES_MIB = (GPU_MIB, 95_000, 143_000)
 _CALLS, _CALLS_PER_SECOND = 2000, 80
 _EVENTS_PER_SECOND = 90
+_READY_TIMES = 0.86  # of the time that only fetching the pods takes
 
 
 class _Result(NamedTuple):
@@ -34,24 +44,32 @@ class _Result(NamedTuple):
     listing_seconds: float
     pod_bytes: float
     peak_mib: float
+    filter: "_Timing"
+    bare: "_Timing"
+
+
+class _Timing(NamedTuple):
     median_ms: float
     p99_ms: float
     longest_ms: float
     events_per_second: float
 
-    @property
-    def filter(self) -> str:
+    def __str__(self) -> str:
         return f"p99 {self.p99_ms:.1f} ms, median {self.median_ms:.1f}, longest {self.longest_ms:.0f}"
+
+
+class _Reply(msgspec.Struct, rename="pascal"):
+    node_names: list[str]
 
 
 def measure() -> Iterator[Figure]:
     small, large = (asyncio.run(_measure(nodes)) for nodes in (500, 5000))
     yield Figure(
-        f"filter at 5,000 nodes, with {large.events_per_second:.0f} pod events a second",
-        large.filter,
-        f"500 nodes: {small.filter}",
+        f"filter at 5,000 nodes, with {large.filter.events_per_second:.0f} pod events a second",
+        str(large.filter),
+        f"a bare extender: {large.bare}; 500 nodes: {small.filter}",
         "p99 ≤ 10 ms",
-        large.p99_ms <= 10,
+        large.filter.p99_ms <= 10,
     )
     yield Figure(
         "Extender's peak memory there",
@@ -62,21 +80,22 @@ def measure() -> Iterator[Figure]:
     )
     yield Figure(
         f"Extender ready there, with pods of {large.pod_bytes / 1000:.1f} kB",
-        f"{large.ready_seconds:.1f} s, using {large.busy_seconds:.1f} s of CPU",
+        f"{large.ready_seconds:.1f} s: {large.ready_seconds / large.listing_seconds:.2f} times, "
+        f"using {large.busy_seconds:.1f} s of CPU",
         f"only fetching the pods: {large.listing_seconds:.1f} s; "
         f"etcd and the API server used {large.server_seconds:.1f} s of CPU",
-        "≤ 20 s",
-        large.ready_seconds <= 20,
+        f"≤ {_READY_TIMES} times",
+        large.ready_seconds <= _READY_TIMES * large.listing_seconds,
     )
 
 
 async def _measure(nodes: int) -> _Result:
     names = [f"node-{number:04}" for number in range(nodes)]
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         added = []
         set_policy(lab)
         for number, name in enumerate(names):
-            size = _SIZES_MIB[number % len(_SIZES_MIB)]
+            size = SIZES_MIB[number % len(SIZES_MIB)]
             added.append(lab.add_node(name, [size] * _GPUS, model=str(size), labels=pool_labels(number)))
         add_residents(lab, names, _GPUS, _PLAIN, _SLICED)
         async with connect(lab.kubeconfig) as api:
@@ -94,26 +113,25 @@ async def _measure(nodes: int) -> _Result:
             ready_seconds, busy_seconds = time.perf_counter() - started, cpu_seconds(extender.pid)
 
             wait_for(lambda: _is_idle(lab.plane.api_server.pid), "the extender's last listing to end", 120)
-            events: list[None] = []
-            async with asyncio.TaskGroup() as tasks:
-                started, churn = time.perf_counter(), tasks.create_task(_churn(api, added, events))
-                seconds = await _call_filter(extender.url, names)
-                rate = len(events) / (time.perf_counter() - started)
-                churn.cancel()
-        median_ms, p99_ms, longest_ms = np.percentile(seconds, [50, 99, 100]) * 1000
-        memory, pod_bytes = peak_mib(extender.pid), sum(sizes) / len(sizes)
-        return _Result(
-            ready_seconds,
-            busy_seconds,
-            server_seconds,
-            listing_seconds,
-            pod_bytes,
-            memory,
-            median_ms,
-            p99_ms,
-            longest_ms,
-            rate,
-        )
+            ours = await _under_churn(api, extender.url, added, is_bare=False)
+            memory = peak_mib(extender.pid)
+            extender.kill()
+            bare = await _under_churn(api, start_bare_extender(lab).url, added, is_bare=True)
+    pod_bytes = sum(sizes) / len(sizes)
+    return _Result(
+        ready_seconds, busy_seconds, server_seconds, listing_seconds, pod_bytes, memory, ours, bare
+    )
+
+
+async def _under_churn(api: Api, url: str, nodes: list[HandMadeNode], *, is_bare: bool) -> _Timing:
+    events: list[None] = []
+    async with asyncio.TaskGroup() as tasks:
+        started, churn = time.perf_counter(), tasks.create_task(_churn(api, nodes, events, f"{is_bare:d}"))
+        seconds = await _call_filter(url, [node.name for node in nodes], is_bare=is_bare)
+        rate = len(events) / (time.perf_counter() - started)
+        churn.cancel()
+    median_ms, p99_ms, longest_ms = np.percentile(seconds, [50, 99, 100]) * 1000
+    return _Timing(median_ms, p99_ms, longest_ms, rate)
 
 
 def _is_idle(pid: int) -> bool:
@@ -122,43 +140,34 @@ def _is_idle(pid: int) -> bool:
     return cpu_seconds(pid) - before < 0.1
 
 
-async def _churn(api: Api, nodes: list[HandMadeNode], events: list[None]) -> None:
+async def _churn(api: Api, nodes: list[HandMadeNode], events: list[None], run: str) -> None:
     """Sliced pods appear on nodes, start and go. Once a second, a GPU fails."""
     rng, started = random.Random(0), time.perf_counter()
     for number in itertools.count():
-        chosen, path = rng.choice(nodes), f"{PODS}/churn-{number}"
+        chosen, name = rng.choice(nodes), f"churn-{run}-{number}"
         if number % (_EVENTS_PER_SECOND // 3) == 0:
             chosen.inventory["gpus"][0]["healthy"] = False
             inventory = {keys.INVENTORY: msgspec.json.encode(chosen.inventory).decode()}
             await api.patch(chosen.path, {"metadata": {"annotations": inventory}})
         node = chosen.name
-        body, status = running_pod(f"churn-{number}", node, assignment(node, _GPUS - 1, 4096))
+        body, status = running_pod(name, node, assignment(node, _GPUS - 1, 4096))
         await api.call("POST", PODS, body)
-        await api.patch(f"{path}/status", status)
-        await api.call("DELETE", path, {"gracePeriodSeconds": 0})
+        await api.patch(f"{PODS}/{name}/status", status)
+        await api.call("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
         events += [None] * 3
         await asyncio.sleep(started + len(events) / _EVENTS_PER_SECOND - time.perf_counter())
 
 
-async def _call_filter(url: str, names: list[str]) -> list[float]:
-    """Time each call as kube-scheduler would see it. One pod in ten fits nowhere."""
-    rng, seconds = random.Random(1), []
-    orders = [msgspec.Raw(msgspec.json.encode(rng.sample(names, len(names)))) for _ in range(50)]
+async def _call_filter(url: str, names: list[str], *, is_bare: bool) -> list[float]:
+    """Time each call as kube-scheduler would see it."""
+    seconds = []
     async with aiohttp.ClientSession() as session:
-        for number in range(_CALLS):
-            fits = number % 10 > 0
-            fitting = (
-                {keys.PORTION: f"0.{rng.randrange(1, 10)}"},
-                {keys.MIB: str(1024 * rng.randrange(1, 40))},
-            )
-            body = pod(f"new-{number}", rng.choice(fitting) if fits else {keys.WHOLE_GPUS: str(_GPUS)})
-            body["metadata"] |= {"namespace": "default", "uid": f"new-{number}"}
-            call = msgspec.json.encode({"Pod": body, "NodeNames": rng.choice(orders)})
+        for call, fits in filter_bodies(names, _GPUS, _CALLS):
             started = time.perf_counter()
             async with session.post(f"{url}/filter", data=call) as response:
                 reply = await response.read()
             seconds.append(time.perf_counter() - started)
-            if bool(msgspec.json.decode(reply)["NodeNames"]) != fits:
+            if bool(msgspec.json.decode(reply, type=_Reply).node_names) != (fits or is_bare):
                 raise RuntimeError(f"filter gave the wrong answer: {reply[:300]!r}")
             await asyncio.sleep(1 / _CALLS_PER_SECOND)
     return seconds

@@ -4,18 +4,24 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterator
+from enum import Enum, auto
 from statistics import median
+from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.cluster import (
     GPU_MIB,
     PODS,
     assignment,
     bindings,
+    cpu_seconds,
     create_all,
     delete_all,
     pod,
     pool_labels,
     set_policy,
+    start_bare_extender,
 )
 from benchmarks.figure import Figure
 from gpuslice.core.request import keys
@@ -25,30 +31,50 @@ from gpuslice.lab.cluster import Lab
 from gpuslice.lab.waiting import wait_for
 
 _NODES, _GPUS = 1000, 8
-_PAIRS, _PODS_PER_RUN = 5, 1000
+_ROUNDS, _PODS_PER_RUN, _STANDING = 5, 1000, 2
 _WAITING, _PROBES = 1000, 40
 _PORTIONS = ("0.1", "0.25", "0.33", "0.5", "0.81")
 
 
+class _Kind(Enum):
+    OURS = auto()
+    BARE = auto()
+    ALONE = auto()  # kube-scheduler, with whole GPUs
+
+
+class _Run(NamedTuple):
+    rate: float
+    extender_ms: float  # of CPU, for each pod
+    scheduler_ms: float
+
+
 def measure() -> Iterator[Figure]:
-    with Lab(controllers=False) as lab:
+    with Lab(controllers=False, watch_cache=True) as lab:
         yield from asyncio.run(_measure(lab))
 
 
 async def _measure(lab: Lab) -> list[Figure]:
     async with connect(lab.kubeconfig) as api:
         await _fill(lab, api)
-        pairs = [[await _rate(lab, api, sliced=sliced) for sliced in (True, False)] for _ in range(_PAIRS)]
-        ours, alone = (median(rates) for rates in zip(*pairs, strict=True))
-        ratios = sorted(one / other for one, other in pairs)
+        rounds = [[await _run(lab, api, kind) for kind in _Kind] for _ in range(_ROUNDS)]
         quiet, crowded = await _latencies(lab, api)
+    ours, bare, alone = (_Run(*map(median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True))
+    ratios = sorted(first.rate / second.rate for first, second, _ in rounds)
+    costs = sorted(run.extender_ms / run.scheduler_ms for run, *_ in rounds)
     return [
         Figure(
             "Pods bound per second",
-            f"{ours:.0f}: {ours / alone:.2f} times (pairs {ratios[0]:.2f} to {ratios[-1]:.2f})",
-            f"kube-scheduler alone {alone:.0f}",
-            "≥ 0.85 times",
-            ours / alone >= 0.85,
+            f"{ours.rate:.0f}: {median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+            f"a bare extender {bare.rate:.0f}; kube-scheduler alone {alone.rate:.0f}",
+            "≥ 0.9 times the bare one",
+            median(ratios) >= 0.9,
+        ),
+        Figure(
+            "The extender's CPU time for each pod",
+            f"{ours.extender_ms:.2f} ms: {median(costs):.2f} times ({costs[0]:.2f} to {costs[-1]:.2f})",
+            f"kube-scheduler {ours.scheduler_ms:.2f} ms; the bare extender {bare.extender_ms:.2f} ms",
+            "≤ 0.3 times kube-scheduler's",
+            median(costs) <= 0.3,
         ),
         Figure(
             f"Time to bind while {_WAITING:,} wait",
@@ -64,7 +90,7 @@ async def _fill(lab: Lab, api: Api) -> None:
     """Each resident has a whole GPU both ways, so that both schedulers see the same half-full fleet."""
     names = [f"node-{number:04}" for number in range(_NODES)]
     offer = {keys.GPU_RESOURCE: str(_GPUS)}
-    set_policy(lab)
+    set_policy(lab, queue={"holdAfterSeconds": 0})
     for number, name in enumerate(names):
         node = lab.add_node(name, [GPU_MIB] * _GPUS, labels=pool_labels(number))
         lab.api.patch(f"{node.path}/status", {"status": {"capacity": offer, "allocatable": offer}})
@@ -85,16 +111,29 @@ def _arrivals(label: str, count: int, *, sliced: bool = True) -> Iterator[Json]:
         )
 
 
-async def _rate(lab: Lab, api: Api, *, sliced: bool) -> float:
-    """Queue the pods, then start a scheduler and time its first binding to its last."""
-    await create_all(api, _arrivals("run", _PODS_PER_RUN, sliced=sliced))
+async def _run(lab: Lab, api: Api, kind: _Kind) -> _Run:
+    """Queue the pods, then start a scheduler and measure from its first binding to its last."""
+    if kind is _Kind.OURS:  # these wait throughout, for held GPUs or for the rest of their group
+        member = {keys.PORTION: "0.5", keys.GROUP: "incomplete", keys.GROUP_SIZE: "64"}
+        requests = [{keys.WHOLE_GPUS: str(_GPUS)}, member] * _STANDING
+        await create_all(api, (pod(f"run-0-{number}", each) for number, each in enumerate(requests)))
+    await create_all(api, _arrivals("run", _PODS_PER_RUN, sliced=kind is not _Kind.ALONE))
     with lab.scope():
-        extender = lab.start_extender() if sliced else None
+        extender = None
+        if kind is not _Kind.ALONE:
+            extender = lab.start_extender() if kind is _Kind.OURS else start_bare_extender(lab)
         async with bindings(api) as bound:
-            await asyncio.to_thread(lab.start_scheduler, extender)
-            times = [await bound.get() for _ in range(_PODS_PER_RUN)]
+            scheduler = await asyncio.to_thread(lab.start_scheduler, extender)
+
+            def cpu() -> np.ndarray:
+                return np.array([cpu_seconds(each.pid) if each else 0 for each in (extender, scheduler)])
+
+            first = await bound.get()
+            before, counted = cpu(), _PODS_PER_RUN - 1 - bound.qsize()
+            *_, last = [await bound.get() for _ in range(_PODS_PER_RUN - 1)]
+            spent_ms = (cpu() - before) * 1000 / counted
     await delete_all(api, "run")
-    return (len(times) - 1) / (times[-1] - times[0])
+    return _Run((_PODS_PER_RUN - 1) / (last - first), *spent_ms.tolist())
 
 
 async def _latencies(lab: Lab, api: Api) -> tuple[list[float], list[float]]:
