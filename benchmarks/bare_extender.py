@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from aiohttp import web
 
 from gpuslice.kube import service
@@ -15,8 +16,8 @@ from gpuslice_extender.http import protocol
 class Settings:
     """Answer kube-scheduler without a thought."""
 
-    kubeconfig: Path
-    namespace: str
+    kubeconfig: Annotated[Path, typer.Option()]
+    namespace: Annotated[str, typer.Option()]
     listen: Annotated[service.Address, service.address_option("For the verbs and for /readyz.")]
 
 

@@ -22,7 +22,7 @@ from gpuslice.lab.controlplane.services import (
     manifest,
     remove_webhook,
 )
-from gpuslice.lab.errors import InvariantError, LabError
+from gpuslice.lab.errors import ApiError, InvariantError, LabError
 from gpuslice.lab.node import missing_prerequisite
 from gpuslice.lab.node.real import Controllers, Injection, RealNode
 from gpuslice.lab.processes.commands import run
@@ -101,10 +101,13 @@ class Lab(Cluster):
             self.api.create(CRDS, crd)
         spec = crd["spec"]
         path = f"/apis/{spec['group']}/{spec['versions'][0]['name']}"
-        wait_for(
-            lambda: self.api.find(path) and self.api.find(f"{path}/{spec['names']['plural']}"),
-            "SharingPolicy to be served",
-        )
+
+        def is_served() -> object:
+            with contextlib.suppress(ApiError):  # a watch cache answers 429 until it is filled
+                return self.api.get(path) and self.api.get(f"{path}/{spec['names']['plural']}")
+            return None
+
+        wait_for(is_served, "SharingPolicy to be served")
 
     def start_extender(
         self, *, webhook: bool = False, args: Sequence[str] = (), kubeconfig: Path | None = None
