@@ -110,7 +110,8 @@ def will_be_met(
 def plan_holds(placer: Placer, queue: Queue, rules: EvictionRules) -> Steps[Plan]:
     """Keep a hold for as long as pods are leaving for it, be the evictions ours or kube-scheduler's."""
     plan = Plan()
-    if not (pods := [pod for pod in queue if pod.nominated_node or _clearing_hold(placer, pod)]):
+    cleared_for = {uid for uid, hold in placer.promised.items() if hold.hold is Hold.CLEARING}
+    if not (pods := [pod for pod in queue if pod.nominated_node or pod.ref.uid in cleared_for]):
         return plan
     fleet, until = Snapshot(placer), rules.now + HOLD_SECONDS
     kept, renewed = list[Claim](), set[object]()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuslice.core.policy.resolve import Applicant
 from gpuslice.core.policy.spec import Policy
 from gpuslice.core.policy.teams import Team
+from gpuslice.core.request.assignment import Charge
 from gpuslice.core.request.types import ComputeMode
 from gpuslice.core.state.claim import Claim, Hold
 from gpuslice.core.state.node import Node
@@ -57,12 +58,25 @@ def charges(policy: Policy, node: Node, claims: Iterable[Claim]) -> Counter[str]
     return totals
 
 
+class _Sum(NamedTuple):
+    of: list[tuple[str, tuple[Charge, ...]]]  # with their namespaces
+    mib: Counter[str]
+
+
+class _Entry(NamedTuple):
+    node: Node
+    sums: dict[Counting, _Sum]
+
+
+_NO_SUMS = dict.fromkeys(Counting, _Sum([], Counter()))
+
+
 class TeamUse:
     """Under one policy. It follows the nodes that it is shown, and keeps nothing if there are no teams."""
 
     def __init__(self, policy: Policy, nodes: Iterable[Node] = ()) -> None:
         self.policy = policy
-        self._nodes: dict[str, tuple[Node, dict[Counting, Counter[str]]]] = {}
+        self._nodes: dict[str, _Entry] = {}
         self._totals = {counting: Counter[str]() for counting in Counting}
         for node in nodes if policy.teams else ():
             self.set(node.name, node)
@@ -79,7 +93,7 @@ class TeamUse:
         for name in {claim.node for claim in without} & self._nodes.keys():
             node, before = self._nodes[name]
             staying = (claim for claim in node.claims if claim.uid not in uids and _COUNTS[counting](claim))
-            total += charges(self.policy, node, staying)[team.name] - before[counting][team.name]
+            total += charges(self.policy, node, staying)[team.name] - before[counting].mib[team.name]
         return total
 
     def node_names(self) -> list[str]:
@@ -92,20 +106,29 @@ class TeamUse:
     def set(self, name: str, node: Node | None) -> None:
         if not self.policy.teams:
             return
-        if known := self._nodes.get(name):
-            if node and node.gpus is known[0].gpus and node.claims == known[0].claims:
-                return  # a pod with no slices came or went
-            for counting, amounts in self._nodes.pop(name)[1].items():
-                self._totals[counting].subtract(amounts)
-        if node and node.claims:
-            self._nodes[name] = node, self._amounts(node)
-            for counting, amounts in self._nodes[name][1].items():
-                self._totals[counting].update(amounts)
+        known = self._nodes.pop(name, None)
+        before = known.sums if known else _NO_SUMS
+        if known and node and node.gpus is known.node.gpus and node.claims == known.node.claims:
+            self._nodes[name] = known  # a pod with no slices came or went
+        elif node and node.claims:
+            is_same_node = known and (node.empty_gpus, node.traits) == (
+                known.node.empty_gpus,
+                known.node.traits,
+            )
+            self._nodes[name] = _Entry(node, self._sums(node, before.values() if is_same_node else ()))
+        after = self._nodes[name].sums if name in self._nodes else _NO_SUMS
+        for counting, totals in self._totals.items():
+            if after[counting] is not before[counting]:
+                totals.subtract(before[counting].mib)
+                totals.update(after[counting].mib)
 
-    def _amounts(self, node: Node) -> dict[Counting, Counter[str]]:
-        amounts, by_count = {}, dict[int, Counter[str]]()
-        for counting, counts in _COUNTS.items():  # each includes the last, so equal lengths mean equal claims
-            if len(claims := list(filter(counts, node.claims))) not in by_count:
-                by_count[len(claims)] = charges(self.policy, node, claims)
-            amounts[counting] = by_count[len(claims)]
-        return amounts
+    def _sums(self, node: Node, earlier: Iterable[_Sum]) -> dict[Counting, _Sum]:
+        """A pod changes state three times on its way to a node, and one sum serves for all of them."""
+        sums, known = {}, list(earlier)
+        for counting, counts in _COUNTS.items():
+            claims = list(filter(counts, node.claims))
+            of = [(claim.namespace, claim.charges) for claim in claims]
+            if (found := next((each for each in known if each.of == of), None)) is None:
+                known.append(found := _Sum(of, charges(self.policy, node, claims)))
+            sums[counting] = found
+        return sums
