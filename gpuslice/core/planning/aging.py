@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -12,22 +13,16 @@ from gpuslice.core.placement.placer import Placement, Placer
 from gpuslice.core.placement.table import Mask
 from gpuslice.core.planning.earmarks import earmarks
 from gpuslice.core.planning.groups import Unit, hardest_first, nodes_for, units
-from gpuslice.core.planning.holds import aged_hold
+from gpuslice.core.planning.holds import ABOUT_NEIGHBOURS, a_hold_could_cure, aged_hold
 from gpuslice.core.planning.order import in_order
 from gpuslice.core.planning.outlook import Clearing, Outlook, Outlooks, clearing, is_awaited
 from gpuslice.core.planning.plan import Notice, Plan, Steps
 from gpuslice.core.planning.snapshot import Snapshot
-from gpuslice.core.request.refusal import Cause
 from gpuslice.core.state.claim import Claim, Hold
-from gpuslice.core.state.node import Node
+from gpuslice.core.state.node import Gpu, Node
 from gpuslice.core.state.queue import PendingPod, Queue
 
 _NODES_COMPARED = 32  # those with the most free memory
-_ABOUT_NEIGHBOURS = {
-    *(Cause.MODE_CLASH, Cause.CHANGING_MODE, Cause.OTHER_NAMESPACE, Cause.CLIENT_CAP),
-    *(Cause.NEIGHBOURS, Cause.NOT_LINKED, Cause.NO_COMPUTE),
-}
-_CURED_BY_A_HOLD = {Cause.NO_ROOM, Cause.GROUP_NO_ROOM, Cause.HELD, Cause.PREEMPTING, *_ABOUT_NEIGHBOURS}
 
 
 class AgingPlanner:
@@ -124,9 +119,7 @@ def _may_still_run_on(fleet: Placer, pod: PendingPod, name: str) -> bool:
 
 def _could_use_a_hold(outlook: Outlook, unit: Unit) -> bool:
     refusals = [each for pod in unit if pod.wait for each in pod.wait.refusals]
-    if refusals and not any(each.cause in _CURED_BY_A_HOLD for each in refusals):
-        return False
-    return not any(outlook.present.own(pod.uid) for pod in unit)
+    return a_hold_could_cure(refusals) and not any(outlook.present.own(pod.uid) for pod in unit)
 
 
 def _holds_for(outlook: Outlook, unit: Unit, allowance: _Allowance, now: float) -> Steps[list[Claim]]:
@@ -169,7 +162,7 @@ def _roomiest(outlook: Outlook, pod: PendingPod, offered: Mask) -> list[Node]:
 def _order_is_enough(outlook: Outlook, pod: PendingPod, nodes: Sequence[Node]) -> bool:
     """Whether any pod that ends there leaves room for this one. A backlog of those would use up the holds."""
     causes = {each.cause for each in pod.wait.refusals} if pod.wait else set()
-    if pod.applicant.request.gpu_count > 1 or causes & _ABOUT_NEIGHBOURS:
+    if pod.applicant.request.gpu_count > 1 or causes & ABOUT_NEIGHBOURS:
         return False
     for node in nodes:
         request, _ = outlook.case(node, pod.applicant)
@@ -180,15 +173,36 @@ def _order_is_enough(outlook: Outlook, pod: PendingPod, nodes: Sequence[Node]) -
     return True
 
 
+class _Drawbacks(NamedTuple):
+    """Why one of a backlog's few holds would do less good on a GPU, however soon it clears."""
+
+    comes_anyway: bool = False  # one pod will leave the room, so the queue's order is enough
+    evens_out_less: bool = (
+        False  # it has a pod of the same team, or of one that is no further above its share
+    )
+
+
+def _drawbacks(fleet: Placer, pod: PendingPod, node: Node, gpu: Gpu, wait: Clearing) -> _Drawbacks:
+    def standing(namespace: str) -> float:
+        return fleet.teams.standing(fleet.policy.team_of(namespace, node.traits.pool))
+
+    if not wait.pods:
+        return _Drawbacks()
+    tenants = {claim.namespace for claim in node.claims if is_awaited(claim) and gpu.uuid in claim.gpus}
+    return _Drawbacks(wait.pods == 1, min(map(standing, tenants)) <= standing(pod.ref.namespace))
+
+
 def _soonest_on(
     outlook: Outlook, pod: PendingPod, node: Node, now: float, is_backlog: bool
-) -> tuple[tuple[bool, Clearing], Claim] | None:
-    """Room that one pod will leave comes to a backlog anyway, so its holds go where several must end."""
+) -> tuple[tuple[_Drawbacks, Clearing], Claim] | None:
     request, terms = outlook.case(node, pod.applicant)
-    waits = {}
+    is_choosy, waits = is_backlog and request.gpu_count == 1 and not pod.group, {}
     for gpu in node.gpus:
         wait = clearing(node, gpu, least_charge(request, gpu.usable_mib) // request.gpu_count, now)
-        waits[gpu.uuid] = is_backlog and request.gpu_count == 1 and not pod.group and wait.pods == 1, wait
+        waits[gpu.uuid] = (
+            _drawbacks(outlook.present, pod, node, gpu, wait) if is_choosy else _Drawbacks(),
+            wait,
+        )
     gpus = sorted(outlook.table.node(node.name).gpus, key=lambda gpu: waits[gpu.uuid])
     if not (assignment := Packing(gpus, request, terms).run()):
         return None

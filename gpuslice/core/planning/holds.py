@@ -1,6 +1,7 @@
 """Puts holds in the ledger, keeps them while they are of use, and finds again those of an earlier leader."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import structs
 
@@ -11,10 +12,16 @@ from gpuslice.core.planning.groups import has_its_turn, unit_of
 from gpuslice.core.planning.plan import Plan, Steps
 from gpuslice.core.planning.snapshot import Snapshot
 from gpuslice.core.planning.victims import NO_VICTIMS, VictimSearch
+from gpuslice.core.request.refusal import Cause, Refusal
 from gpuslice.core.state.claim import Claim, Hold, Resources, State
 from gpuslice.core.state.queue import AT_ONCE, PendingPod, Queue
 
 HOLD_SECONDS = 15  # for a pod to come once its room is free; kube-scheduler backs off for 10 at most
+ABOUT_NEIGHBOURS = {
+    *(Cause.MODE_CLASH, Cause.CHANGING_MODE, Cause.OTHER_NAMESPACE, Cause.CLIENT_CAP),
+    *(Cause.NEIGHBOURS, Cause.NOT_LINKED, Cause.NO_COMPUTE),
+}
+_CURED_BY_A_HOLD = {Cause.NO_ROOM, Cause.GROUP_NO_ROOM, Cause.HELD, Cause.PREEMPTING, *ABOUT_NEIGHBOURS}
 
 
 def change_holds(placer: Placer, queue: Queue, plan: Plan) -> None:
@@ -37,6 +44,11 @@ def change_holds(placer: Placer, queue: Queue, plan: Plan) -> None:
                 queue.recheck(pod)  # its room may be free already
 
 
+def a_hold_could_cure(refusals: Collection[Refusal]) -> bool:
+    """There are none if it was an earlier leader that refused the pod."""
+    return not refusals or any(each.cause in _CURED_BY_A_HOLD for each in refusals)
+
+
 def aged_hold(placer: Placer, pod: PendingPod, where: Placement, since: float) -> Claim:
     """It takes no CPU or memory, since it would count beside that of the pods which it waits for."""
     return structs.replace(
@@ -50,6 +62,8 @@ def handed_on(placer: Placer, queue: Queue, pod: PendingPod, turn: Claim, now: f
     if hold is None or hold.hold is not Hold.AGED or hold.gpus & turn.gpus:
         return []
     born_by, asks = now - placer.policy.queue.hold_after_seconds, (pod.applicant.request, pod.ref.namespace)
+    if _another_team_comes_first(placer, queue, hold, born_by):
+        return []
     for heir, wait in queue.waiting():
         is_due = heir.created_at <= born_by and not heir.group and heir.uid not in placer.promised
         is_alike = is_due and (heir.applicant.request, heir.ref.namespace) == asks
@@ -62,6 +76,24 @@ def handed_on(placer: Placer, queue: Queue, pod: PendingPod, turn: Claim, now: f
             }
             return [structs.replace(hold, **own)]
     return []
+
+
+def _another_team_comes_first(placer: Placer, queue: Queue, hold: Claim, born_by: float) -> bool:
+    """Whether a team that is further below its share lacks a hold. Holds are few, so this one must end."""
+    policy, pool = placer.policy, placer.table.node(hold.node).traits.pool
+    if not policy.teams:
+        return False
+    standing = functools.cache(lambda namespace: placer.teams.standing(policy.team_of(namespace, pool)))
+    rivals = {
+        (wait.offer, wait.refusals)
+        for pod, wait in queue.waiting()
+        if pod.created_at <= born_by and pod.priority >= hold.priority and pod.uid not in placer.promised
+        if standing(pod.ref.namespace) < standing(hold.namespace)
+    }
+    return any(
+        a_hold_could_cure(refusals) and placer.table.is_offered(offer, hold.node)
+        for offer, refusals in rivals
+    )
 
 
 def recorded_holds(placer: Placer, queue: Queue, now: float) -> Iterator[Claim]:

@@ -6,7 +6,7 @@ import pytest
 
 from gpuslice.core.request import keys
 from tests.builders import GI, container, portion
-from tests.unit.extender.rig import Rig, gi
+from tests.unit.extender.rig import Rig, gi, teams
 
 AFTER = 30
 
@@ -225,3 +225,50 @@ async def test_many_holds_do_not_delay_a_pod_that_fits():
     assert len(rig.told("RoomHeld")) == 40
     rig.end("brief")
     assert await rig.submit("small", gi(1)) == "spare"
+
+
+@pytest.mark.parametrize(
+    ("weight", "rival", "holder"),
+    [
+        (1, {}, "rival"),
+        (0.01, {}, "next"),  # its team is further above its share
+        (1, {"priority": -1}, "next"),
+        (1, {"nodes": ["c"]}, "next"),
+        (1, {"gib": 99}, "next"),
+    ],
+)
+async def test_a_hold_stays_in_a_team_unless_one_further_below_its_share_could_use_it(weight, rival, holder):
+    rig = quarters(policy=teams(default={}, blue={"weight": weight}))
+    rig.add_node("b", [16 * GI])
+    rig.add_node("c", [16 * GI])
+    rig.run("server", 16, "b-0", owner="web", kind="ReplicaSet")
+    rig.run("blue-server", 4, "c-0", namespace="blue", owner="api", kind="ReplicaSet")
+    assert await held_for_large(rig)
+    await rig.submit("next", gi(16))
+    spec = {"nodes": ["a"], **rival}
+    await rig.submit("rival", gi(spec.pop("gib", 16)), namespace="blue", **spec)
+    await rig.wait(AFTER + 1)
+    assert list(filter(rig.held, ("large", "next", "rival"))) == ["large"]  # no weight takes a hold away
+    rig.end("server")
+    await rig.wait(2)
+    assert (rig.node_of("large"), list(filter(rig.held, ("next", "rival")))) == ("b", [holder])
+
+
+@pytest.mark.parametrize(("weight", "second"), [(1, "b"), (100, "a")])
+async def test_a_backlog_holds_the_gpus_of_teams_that_are_further_above_their_share(weight, second):
+    rig = Rig(
+        {"queue": {"holdAfterSeconds": AFTER, "maxHeldPercent": 100}}
+        | teams(default={}, red={"weight": weight}),
+        a=[16 * GI] * 2,
+        b=[16 * GI] * 3,
+    )
+    for gpu, number in itertools.product(range(2), range(2)):
+        rig.run(f"own-{gpu}-{number}", 8, f"a-{gpu}")
+    for gpu, number in itertools.product(range(3), range(4)):
+        rig.run(f"red-{gpu}-{number}", 4, f"b-{gpu}", namespace="red")
+    for name in ("first", "second"):
+        await rig.submit(name, gi(16))
+        rig.now += 1
+    await rig.wait(AFTER + 1)
+    assert [rig.held(name)[0] for name in ("first", "second")] == ["a", second]
+    assert rig.evicted == []
