@@ -41,11 +41,11 @@ _COHORTS = {"small": (QUARTER, HALF), "large": (ONE_GPU,), "multi-GPU": (SEVERAL
 def measure_shares() -> Iterator[Figure]:
     with ProcessPoolExecutor() as pool:
         for case in _TEAM_SIZES_GIB:
-            runs = [pool.submit(shares, case, seed, has_teams=True) for seed in SEEDS]
-            baseline = pool.submit(shares, case, SEEDS[0], has_teams=False)
+            runs = [pool.submit(allocations, case, seed, has_teams=True) for seed in SEEDS]
+            baseline = pool.submit(allocations, case, SEEDS[0], has_teams=False)
             ours, without = np.array([run.result() for run in runs]), np.array([baseline.result()])
             due = 100 * np.array(list(_WEIGHTS.values())) / sum(_WEIGHTS.values())
-            error = 100 * abs(ours / due - 1).max()
+            error = 100 * abs(_as_shares(ours) / due - 1).max()
             yield Figure(
                 f"Shares of teams of weights 1, 1 and 2, with {case}",
                 f"{_percentages(ours)}; at worst {error:.1f}% from a due",
@@ -55,8 +55,13 @@ def measure_shares() -> Iterator[Figure]:
             )
 
 
-def shares(case: str, seed: int, *, has_teams: bool) -> list[float]:
+def shares(case: str, seed: int, *, has_teams: bool) -> np.ndarray:
     """Each team's percentage of all that was allocated."""
+    return _as_shares(np.array(allocations(case, seed, has_teams=has_teams)))
+
+
+def allocations(case: str, seed: int, *, has_teams: bool) -> list[float]:
+    """Each team's percentage of the fleet."""
     rng, jobs = random.Random(seed), list[Job]()
     for team, sizes in zip(_WEIGHTS, _TEAM_SIZES_GIB[case], strict=True):
         theirs = _arrivals(_of_sizes(sizes), _TEAM_LOAD, rng).jobs
@@ -71,7 +76,7 @@ def shares(case: str, seed: int, *, has_teams: bool) -> list[float]:
         if has_teams and not _always_waits(own):
             raise RuntimeError(f"the team {team} ran out of waiting pods, so its due is not known")
         allocated.append(tally.allocated_percent(own))
-    return [100 * each / sum(allocated) for each in allocated]
+    return allocated
 
 
 def measure_holds(traces: Path) -> Iterator[Figure]:
@@ -145,8 +150,13 @@ def _always_waits(attempts: Sequence[Attempt]) -> bool:
     return all(any(each.created <= now < each.started for each in attempts) for now in minutes)
 
 
+def _as_shares(allocated: np.ndarray) -> np.ndarray:
+    return np.asarray(100 * allocated / allocated.sum(axis=-1, keepdims=True))
+
+
 def _percentages(by_seed: np.ndarray) -> str:
-    return ", ".join(f"{share:.1f}%" for share in by_seed.mean(axis=0))
+    parts = ", ".join(f"{share:.1f}%" for share in _as_shares(by_seed).mean(axis=0))
+    return f"{parts} of the {by_seed.sum(axis=1).mean():.1f}% allocated"
 
 
 def _minutes(waits: Sequence[float]) -> str:

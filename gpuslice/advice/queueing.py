@@ -1,12 +1,15 @@
 """What `why` says of a pod's place in the queue, of held room, and of its team."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from gpuslice.advice.pod_status import Event
 from gpuslice.advice.trial import Trial
+from gpuslice.core.planning import order
 from gpuslice.core.planning.order import teams_of
 from gpuslice.core.request.quantity import format_mib, in_one_unit
 from gpuslice.core.state.claim import Hold
+from gpuslice.core.state.queue import PendingPod
 from gpuslice.core.state.team_use import Counting
 from gpuslice.fleet.gpu_names import GpuNames
 from gpuslice.fleet.view import HoldView
@@ -61,6 +64,18 @@ def on_its_team(trial: Trial, pod: Pod) -> Iterator[str]:
             yield f"Its team {team.name} uses {used}, with {guarantee} and {maximum}."
         if pending and (kept_mib := trial.earmarked_mib(team.name, pending.applicant)):
             yield f"Of that max, {format_mib(kept_mib)} is kept for a pod of the team that has waited longer."
+    if pending and (names := _teams_ahead(trial, pending)):
+        yield f"Teams that are further below their share get room and holds first: {some_of(names)}."
+
+
+def _teams_ahead(trial: Trial, pod: PendingPod) -> list[str]:
+    """Those with waiting pods of the same priority. A begun group goes first for another reason."""
+    placer, queue = trial.placer, trial.fleet.cache.queue
+    peers = {each.ref.namespace: each for each in trial.line if each.priority == pod.priority}
+    _, standing, _ = order.place_of(placer, queue, pod)
+    ahead = (each for each in peers.values() if -math.inf < order.place_of(placer, queue, each)[1] < standing)
+    teams = (team for each in ahead for team in teams_of(placer.policy, each))
+    return sorted({team.name or "the namespaces in no team" for team in teams})
 
 
 def _where(node: str, gpus: Sequence[str], names: GpuNames) -> str:

@@ -13,8 +13,8 @@ from gpuslice.core.placement.placer import Placement, Placer
 from gpuslice.core.placement.table import Mask
 from gpuslice.core.planning.earmarks import earmarks
 from gpuslice.core.planning.groups import Unit, hardest_first, nodes_for, units
+from gpuslice.core.planning.hold_order import SoonDue, in_order_for_holds
 from gpuslice.core.planning.holds import ABOUT_NEIGHBOURS, a_hold_could_cure, aged_hold
-from gpuslice.core.planning.order import in_order
 from gpuslice.core.planning.outlook import Clearing, Outlook, Outlooks, clearing, is_awaited
 from gpuslice.core.planning.plan import Notice, Plan, Steps
 from gpuslice.core.planning.snapshot import Snapshot
@@ -29,6 +29,9 @@ class AgingPlanner:
     def __init__(self) -> None:
         self._outlooks = Outlooks()
         self._settled: object = None
+        self._sound: dict[
+            str, object
+        ] = {}  # the grounds on which holds were last kept, by the first pod's UID
 
     def plan(self, placer: Placer, queue: Queue, now: float) -> Steps[Plan]:
         settings, plan = placer.policy.queue, Plan()
@@ -41,24 +44,38 @@ class AgingPlanner:
         outlook = yield from self._outlooks.of(Snapshot(placer))
         plan.earmarks = yield from earmarks(outlook, queue, old if settings.max_held_percent else [])
         allowance, hopeless = _Allowance(outlook.present), set[object]()
+        soon_due = SoonDue(placer, queue, now - settings.hold_after_seconds, held.values())
+        known, self._sound = self._sound, {}
         # Only a higher priority takes a hold from another pod, which would have to begin again.
-        old = sorted(in_order(placer, queue, old), key=lambda pod: (-pod.priority, pod.uid not in held))
+        old = sorted(
+            in_order_for_holds(placer, queue, old), key=lambda pod: (-pod.priority, pod.uid not in held)
+        )
         for unit in units(placer, queue, old):
             if holds := [held.pop(pod.uid) for pod in unit if pod.uid in held]:
-                if _will_be_met(outlook, unit, holds) and allowance.take(holds):
-                    plan.holds += (new for hold in holds if (new := _dated(outlook, hold, now)) != hold)
+                grounds = _grounds(outlook.present, unit, holds)
+                is_known = grounds is not None and grounds == known.get(unit[0].uid)
+                if (is_known or _will_be_met(outlook, unit, holds)) and allowance.take(holds):
+                    if not is_known and (redated := _redated(outlook, holds, now)):
+                        plan.holds += redated
+                    else:
+                        self._sound[unit[0].uid] = grounds
                     yield
                     continue
                 for hold in holds:
                     outlook.remove(hold)
                     plan.ended_holds.append(hold.uid)
+            if not allowance.gpus_left:
+                continue
             likeness = tuple((pod.applicant, pod.wait and pod.wait.offer) for pod in unit)
-            if likeness not in hopeless and allowance.has_any() and _could_use_a_hold(outlook, unit):
-                if holds := (yield from _holds_for(outlook, unit, allowance, now)):
-                    plan.holds += holds
-                    plan.notices += map(_news, holds)
-                else:
-                    hopeless.add(likeness)
+            if likeness in hopeless or not _could_use_a_hold(outlook, unit):
+                continue
+            is_allowed = allowance.gpus_left > soon_due.saved_from(unit[0])
+            if is_allowed and (holds := (yield from _holds_for(outlook, unit, allowance, now))):
+                plan.holds += holds
+                plan.notices += map(_news, holds)
+                soon_due.note_hold_for(unit[0])
+            else:
+                hopeless.add(likeness)
         plan.ended_holds += held
         return plan
 
@@ -78,8 +95,9 @@ class _Allowance:
     def is_in_use(self) -> bool:
         return bool(self._held)
 
-    def has_any(self) -> bool:
-        return self._left.total() > 0
+    @property
+    def gpus_left(self) -> int:
+        return self._left.total()
 
     def pools(self) -> Mask:
         """The nodes of the pools where some may."""
@@ -100,6 +118,14 @@ class _Allowance:
         return Counter(
             {uuid: node(h.node).traits.pool for h in holds for uuid in h.gpus - self._held}.values()
         )
+
+
+def _grounds(fleet: Placer, unit: Unit, holds: Sequence[Claim]) -> object:
+    """All that decides whether the holds will be met, and when. Near a bound, that is the whole fleet."""
+    if any(fleet.near_bounds(pod.applicant) for pod in unit):
+        return None
+    pods = [(pod.uid, pod.applicant, pod.resources, pod.wait and pod.wait.offer) for pod in unit]
+    return fleet.policy, pods, holds, [fleet.table.node(hold.node) for hold in holds]
 
 
 def _will_be_met(outlook: Outlook, unit: Unit, holds: Sequence[Claim]) -> bool:
@@ -208,6 +234,10 @@ def _soonest_on(
         return None
     hold = aged_hold(outlook, pod, Placement(node.name, assignment), now)
     return max(waits[str(uuid)] for uuid in hold.gpus), hold
+
+
+def _redated(outlook: Outlook, holds: Iterable[Claim], now: float) -> list[Claim]:
+    return [new for hold in holds if (new := _dated(outlook, hold, now)) != hold]
 
 
 def _dated(outlook: Outlook, hold: Claim, now: float) -> Claim:

@@ -2,12 +2,12 @@
 
 A pod may pass a hold of lower priority, unless that is an aged one within another team's guarantee. It may
 pass an aged hold that cannot be met before its own deadline, and run beside one in memory that the waiting
-pod will not need.
+pod will not need. Beside another team's hold, it must not delay that pod either.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ from gpuslice.core.placement.packing import Packing
 from gpuslice.core.placement.placer import Placement, Placer
 from gpuslice.core.placement.table import Mask
 from gpuslice.core.planning.glance import Glance
+from gpuslice.core.planning.outlook import is_awaited
 from gpuslice.core.request.refusal import Cause
 from gpuslice.core.state.claim import Claim, Hold, State
-from gpuslice.core.state.node import Gpu, claimed
+from gpuslice.core.state.node import Gpu, Node, claimed
 from gpuslice.core.state.queue import PendingPod
 
 _NODES_TRIED = 32  # of those with holds
@@ -112,13 +113,25 @@ def _placements(
     bounds, uids = placer.near_bounds(pod.applicant, passed), {hold.uid for hold in passed}
     for node in map(placer.table.node, names[:_NODES_TRIED]):
         case = pod.applicant.case(placer.policy, node.traits.pool, node.model, bounds)
-        gpus = _beside_aged_holds(node.empty_gpus, tuple(c for c in node.claims if c.uid not in uids))
+        claims = tuple(claim for claim in node.claims if claim.uid not in uids)
+        gpus = _beside_aged_holds(node.empty_gpus, claims, _held_by_others(placer, pod, node, claims))
         if not screen(node.traits, *case) and (assignment := Packing(gpus, *case).run()):
             yield Placement(node.name, assignment)
 
 
+def _held_by_others(
+    placer: Placer, pod: PendingPod, node: Node, claims: Iterable[Claim]
+) -> frozenset[str | None]:
+    """The GPUs on which another team has an aged hold."""
+    team = placer.policy.team_of(pod.ref.namespace, node.traits.pool)
+    theirs = (claim for claim in claims if claim.hold is Hold.AGED and placer.team_of(claim) is not team)
+    return frozenset(uuid for hold in theirs for uuid in hold.gpus)
+
+
 @functools.lru_cache(maxsize=256)  # every waiting pod asks
-def _beside_aged_holds(empty: tuple[Gpu, ...], claims: tuple[Claim, ...]) -> tuple[Gpu, ...]:
+def _beside_aged_holds(
+    empty: tuple[Gpu, ...], claims: tuple[Claim, ...], not_to_delay: frozenset[str | None]
+) -> tuple[Gpu, ...]:
     """What is free both now and once the holds are met. A pod that came after a hold is not waited for."""
     now = claimed(empty, [claim for claim in claims if claim.hold is not Hold.AGED])
     if not (aged := [claim for claim in claims if claim.hold is Hold.AGED]):
@@ -126,7 +139,23 @@ def _beside_aged_holds(empty: tuple[Gpu, ...], claims: tuple[Claim, ...]) -> tup
     since, held = min(hold.started_at for hold in aged), {uuid for hold in aged for uuid in hold.gpus}
     staying = [c for c in claims if c.state is not State.BOUND or not c.may_end or c.started_at >= since]
     pairs = zip(now, claimed(empty, staying), strict=True)
-    return tuple(_tighter(gpu, later) if gpu.uuid in held else gpu for gpu, later in pairs)
+    gpus = (_tighter(gpu, later) if gpu.uuid in held else gpu for gpu, later in pairs)
+    return tuple(_without_delay(gpu, claims) if gpu.uuid in not_to_delay else gpu for gpu in gpus)
+
+
+def _without_delay(gpu: Gpu, claims: Iterable[Claim]) -> Gpu:
+    """With only the memory that will be left over when its holds are met, whichever pods end first."""
+    short_mib, sums = -gpu.usable_mib, 1  # bit N is set if some of the pods would free N MiB between them
+    for claim in claims:
+        mib = sum(each.mib for each in claim.charges if each.gpu == gpu.uuid)
+        short_mib += mib
+        if is_awaited(claim):
+            sums |= sums << mib
+    if short_mib <= 0:
+        return gpu
+    enough = sums >> short_mib
+    spare_mib = max((enough & -enough).bit_length() - 1, 0)  # its lowest bit
+    return structs.replace(gpu, free_mib=min(gpu.free_mib, spare_mib))
 
 
 def _tighter(now: Gpu, later: Gpu) -> Gpu:

@@ -1,6 +1,8 @@
 """The fleet as it will be once every pod with a reason to end has ended, and when that is likely to be."""
 
+import itertools
 import math
+import operator
 from collections.abc import Collection
 from typing import NamedTuple, Self
 
@@ -95,14 +97,20 @@ class Outlooks:
 
     def of(self, fleet: Snapshot) -> Steps[Outlook]:
         nodes = fleet.table.nodes
-        if [node.name for node in nodes] != [node.name for node in self._table.nodes] or not self._seen:
+        # Not by generation, since forks of one fleet give the same generations to different changes.
+        changed = list(itertools.compress(range(len(nodes)), map(operator.is_not, nodes, self._seen)))
+        if len(nodes) != len(self._seen) or any(
+            nodes[at].name != self._table.nodes[at].name for at in changed
+        ):
             self._table, self._seen = fleet.table.copy(), [None] * len(nodes)
-        for column, (node, seen) in enumerate(zip(nodes, self._seen, strict=True)):
+            changed = list(range(len(nodes)))
+        for column in changed:
+            node, seen = nodes[column], self._seen[column]
+            self._seen[column] = node
             if node.name and (
                 seen is None or (seen.gpus, seen.traits, seen.claims) != (node.gpus, node.traits, node.claims)
             ):
                 self._table.set(node.name, node.without({c.uid for c in node.claims if is_awaited(c)}))
-                self._seen[column] = node
                 yield
         self._table.tidy()
         return Outlook(fleet, self._table)

@@ -72,6 +72,31 @@ async def test_a_hold_is_passed_exactly_where_the_extender_lets_it_be(gib, prior
     assert bool(scene.why("p").fits_on) == bool(await scene.schedule("p")) == starts
 
 
+@pytest.mark.parametrize(
+    ("namespace", "gib", "starts"), [("ci", 3, True), ("red", 3, False), ("red", 2, True)]
+)
+@in_virtual_time
+async def test_another_teams_hold_is_passed_exactly_where_the_extender_lets_it_be(namespace, gib, starts):
+    scene = Scene({"queue": {"holdAfterSeconds": 5}} | team(), a=[16 * GI])
+    for name in ("one", "two"):
+        scene.run(name, 6, "a-0")
+    await scene.submit("large", gi(8))
+    await scene.wait(7)
+    scene.create("p", gi(gib), namespace=namespace)
+    assert bool(scene.why("p").fits_on) == bool(await scene.schedule("p")) == starts
+    assert starts or why(scene, "p")[0] == ["held"]
+
+
+@in_virtual_time
+async def test_a_pod_is_told_which_teams_get_room_and_holds_first():
+    scene = Scene(team(), a=[16 * GI])
+    scene.run("theirs", 16, "a-0", namespace="red")
+    await scene.submit("behind", gi(8), namespace="red")
+    await scene.submit("ahead", gi(8))
+    assert "further below their share get room and holds first: ours." in why(scene, "behind")[1]
+    assert "further below" not in why(scene, "ahead")[1]
+
+
 @in_virtual_time
 async def test_an_incomplete_group_names_the_member_that_is_held_back():
     scene = Scene(a=[16 * GI])

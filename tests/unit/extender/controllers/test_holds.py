@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from gpuslice.core.planning.outlook import Outlook
 from gpuslice.core.request import keys
 from tests.builders import GI, container, portion
 from tests.unit.extender.rig import Rig, gi, teams
@@ -272,3 +273,66 @@ async def test_a_backlog_holds_the_gpus_of_teams_that_are_further_above_their_sh
     await rig.wait(AFTER + 1)
     assert [rig.held(name)[0] for name in ("first", "second")] == ["a", second]
     assert rig.evicted == []
+
+
+@pytest.mark.parametrize(
+    ("namespace", "sizes", "gib", "node"),
+    [
+        ("default", (4, 4, 4), 2, "a"),
+        ("red", (4, 4, 4), 2, None),  # the hold would then wait for two pods, and not one
+        ("red", (6, 6), 2, "a"),
+        ("red", (6, 6), 3, None),
+        ("red", (6, 5, 1), 1, "a"),
+        ("red", (6, 5, 1), 2, None),  # the end of the 5Gi pod would no longer be enough
+    ],
+)
+async def test_another_teams_pod_runs_beside_a_hold_only_if_it_cannot_delay_it(namespace, sizes, gib, node):
+    rig = Rig({"queue": {"holdAfterSeconds": AFTER}} | teams(default={}, red={}), a=[16 * GI])
+    for number, size in enumerate(sizes):
+        rig.run(f"t-{number}", size, "a-0")
+    assert await held_for_large(rig, 8)
+    assert await rig.submit("beside", gi(gib), namespace=namespace) == node
+
+
+@pytest.mark.parametrize(
+    ("policy", "held"), [({}, ["a16", "b16", "c16"]), (teams(default={}), ["a16", "d8", "e8"])]
+)
+async def test_a_teams_holds_go_to_the_oldest_of_each_size_and_then_to_smaller_pods(policy, held):
+    rig, names = quarters(3, {"maxHeldPercent": 100}, policy), ["a16", "b16", "c16", "d8", "e8"]
+    for name in names:
+        await rig.submit(name, gi(int(name[1:])))
+    await rig.wait(AFTER + 1)
+    assert list(filter(rig.held, names)) == held
+
+
+@pytest.mark.parametrize(
+    ("young", "spec", "held"),
+    [(1, {}, 3), (2, {}, 2), (9, {}, 1), (2, {"namespace": "default"}, 4), (2, {"priority": -1}, 4)],
+)
+async def test_holds_are_saved_for_younger_pods_of_a_team_further_below_its_share(young, spec, held):
+    rig = quarters(4, {"maxHeldPercent": 100}, teams(default={}, blue={}))
+    ours, theirs = [f"large-{n}" for n in range(4)], [f"young-{n}" for n in range(young)]
+    for name in ours:
+        await rig.submit(name, gi(16))
+    await rig.wait(AFTER - 5)
+    for name in theirs:
+        await rig.submit(name, gi(16), **{"namespace": "blue", **spec})
+    await rig.wait(10)
+    assert list(filter(rig.held, ours + theirs)) == ours[:held]
+    await rig.wait(AFTER)
+    assert list(filter(rig.held, ours + theirs)) == ours[:held] + theirs[: 4 - held]
+
+
+async def test_only_the_holds_on_nodes_that_changed_are_checked_again(monkeypatch):
+    rig = quarters(queue={"maxHeldPercent": 100})
+    rig.add_node("b", [16 * GI])
+    for number in range(4):
+        rig.run(f"other-{number}", 4, "b-0")
+    await rig.submit("on-b", gi(16), nodes=["b"])
+    assert await held_for_large(rig) == "a: GPU-a-0"
+    await rig.wait(2)
+    checked, refit = [], Outlook.refit
+    monkeypatch.setattr(Outlook, "refit", lambda *args: checked.append(args[1].name) or refit(*args))
+    rig.end("other-0")
+    await rig.wait(2)
+    assert checked == ["on-b"]
