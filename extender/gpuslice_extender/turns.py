@@ -8,7 +8,7 @@ from gpuslice.core.planning.plan import Steps
 
 T = TypeVar("T")
 
-_TURN_SECONDS = 0.001
+_TURN_SECONDS = 0.00025  # a call takes several turns of the loop, and waits this long in each
 _SECONDS_AT_FULL_SPEED = 0.25
 _REST_PER_WORK = 3  # so a long plan takes a quarter of a core
 

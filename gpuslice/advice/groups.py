@@ -178,7 +178,7 @@ def _victims(trial: Trial, party: Party, around: Surroundings, after: int) -> le
     for member in party.unit:
         names = trial.offered(trial.rules_of(trial.fleet.pods[member.uid]))
         queue.set_wait(
-            queue.put(replace(member, wait=None)), Wait(now, table.offer(names, table.columns(names)))
+            queue.put(replace(member, wait=None)), Wait(now, table.offer(table.mask(names), names))
         )
     queue.excused = trial.fleet.cache.queue.excused
     index, budgets = trial.fleet.cache.holder_index, (each.budget() for each in around.budgets or ())

@@ -129,8 +129,8 @@ class _Replay:
                     self._find(pod).observe(pod.resources, selective=job.models is not None)
 
     def _offer(self, job: Job) -> Offer | None:
-        columns = np.flatnonzero(self._fleet.offered(job))
-        return self._placer.table.offer((), columns) if columns.size else None
+        offered = self._fleet.offered(job)
+        return self._placer.table.offer(offered) if offered.any() else None
 
     def _find(self, pod: PendingPod) -> FilterResult:
         return self._placer.find(pod.applicant, self._fleet.offered(self._job(pod)))

@@ -1,5 +1,7 @@
 """Evicts, or warns, the bound pods that cannot stay where they are."""
 
+import asyncio
+
 from gpuslice.core.planning.stuck_pods import plan_node, plan_refused, plan_unheld
 from gpuslice_extender.controllers.bad_gpus import BadGpus
 from gpuslice_extender.controllers.evictor import Evictor
@@ -50,3 +52,4 @@ class StuckPods:
                 or node.over_limit
             ):
                 suspects[name] = None
+            await asyncio.sleep(0)  # a sound node awaits nothing, and hundreds would hold up filter

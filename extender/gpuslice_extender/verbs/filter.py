@@ -1,16 +1,14 @@
 """The filter verb. It reserves room or notes that the pod waits, and writes nothing."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuslice.cache.pending import enqueue
 from gpuslice.core.placement.placer import FilterResult, Placement
-from gpuslice.core.placement.table import Indices, Mask
+from gpuslice.core.placement.table import Mask, Table
 from gpuslice.core.planning.free_room import FreeRoom, free_room, held_from, past_holds
 from gpuslice.core.planning.groups import has_its_turn, unit_of, waits_for_others
 from gpuslice.core.planning.plan import Plan, finish
@@ -74,10 +72,6 @@ class _Call:
             pending.first_filtered_at = self._now
             self._result.observe(pending.resources, selective=pod.selects_nodes)
 
-    @cached_property
-    def _columns(self) -> Indices:
-        return self._placer.table.columns(self._names)
-
     def _find(self) -> FilterResult:
         return self._placer.find(self._pending.applicant, self._offered, self._placer.own(self._pending.uid))
 
@@ -103,14 +97,16 @@ class _Call:
         passed = [best.node]
         if self._is_settled and (self._pod.has_soft_preferences or self._result.any_discouraged()):
             fitting = self._result.fitting() | placer.table.mask(passed)
-            passed = list(itertools.compress(self._names, fitting[self._columns].tolist()))
+            passed = list(
+                itertools.compress(self._names, fitting[placer.table.columns(self._names)].tolist())
+            )
         return self._reserve(best, passed)
 
     def with_its_group(self) -> Verdict:
         placer, queue, pod = self._placer, self._cluster.queue, self._pending
         if not (best := self._turn_with_its_group()):
             # It needs a place in the queue to be planned with the others.
-            before, offer = pod.wait, placer.table.offer(self._names, self._columns)
+            before, offer = pod.wait, placer.table.offer(self._offered, self._names)
             if before is None or before.offer != offer or before.generation == UNEXAMINED:
                 queue.set_wait(pod, Wait(self._now, offer))
             self._is_settled = self._cluster.turns.hurry(self._now)
@@ -181,12 +177,12 @@ class _Call:
         self, reasons: Iterable[tuple[Refusal, Mask]], *, retry_at: float | None = None, examined: bool = True
     ) -> Verdict:
         placer, pod, before = self._placer, self._pending, self._pending.wait
-        refusals, texts = _explain(reasons, pod.applicant.asked(placer.policy), self._names, self._columns)
+        refusals, texts = _explain(reasons, pod.applicant.asked(placer.policy), self._names, placer.table)
         # One member's search says nothing about its group.
         is_examined = examined and (self._is_settled or not pod.group)
         wait = Wait(
             self._now,
-            placer.table.offer(self._names, self._columns),
+            placer.table.offer(self._offered, self._names),
             refusals,
             placer.table.generation if is_examined else UNEXAMINED,
             placer.bounds_on(pod),
@@ -205,13 +201,15 @@ def _may_keep_apart(cluster: SchedulerState, best: Placement, pod: PendingPod, o
 
 
 def _explain(
-    reasons: Iterable[tuple[Refusal, Mask]], request: Request, names: Sequence[str], columns: Indices
+    reasons: Iterable[tuple[Refusal, Mask]], request: Request, names: Sequence[str], table: Table
 ) -> tuple[frozenset[Refusal], dict[str, str]]:
-    refused: defaultdict[Refusal, list[str]] = defaultdict(list)
-    for refusal, members in reasons:
-        refused[refusal] += map(names.__getitem__, np.flatnonzero(members[columns]).tolist())
+    refused: dict[Refusal, Mask] = {}
+    for refusal, nodes in reasons:
+        refused[refusal] = refused[refusal] | nodes if refusal in refused else nodes
     texts: dict[str, str] = {}
-    for refusal, nodes in refused.items():
-        texts |= dict.fromkeys(nodes[:_NODES_TOLD_IN_FULL], refusal.text(request))
-        texts |= dict.fromkeys(nodes[_NODES_TOLD_IN_FULL:], refusal.summary)
+    for refusal, nodes in sorted(refused.items(), key=lambda each: -np.count_nonzero(each[1])):
+        unknown, first = table.unknown(nodes, names), table.names(nodes, _NODES_TOLD_IN_FULL)
+        # The commonest is written for all, which spares looking up thousands of names.
+        texts |= dict.fromkeys([*table.names(nodes), *unknown] if texts else names, refusal.summary)
+        texts |= dict.fromkeys([*first, *unknown][:_NODES_TOLD_IN_FULL], refusal.text(request))
     return frozenset(refused), texts

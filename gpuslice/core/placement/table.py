@@ -156,15 +156,15 @@ class Table:
     def node(self, name: str) -> Node:
         return self.nodes[self._columns.get(name, UNKNOWN_NODE)]
 
-    def names(self, mask: Mask) -> list[str]:
-        return [name for column in np.flatnonzero(mask).tolist() if (name := self.nodes[column].name)]
+    def names(self, mask: Mask, most: int | None = None) -> list[str]:
+        return [name for column in np.flatnonzero(mask)[:most].tolist() if (name := self.nodes[column].name)]
 
     def one_of_each_kind(self) -> list[Node]:
         return [self.nodes[column] for column in np.unique(self.kind, return_index=True)[1].tolist()]
 
-    def mask(self, names: Sequence[str] | Indices) -> Mask:
+    def mask(self, names: Sequence[str]) -> Mask:
         mask = np.zeros(len(self.nodes), np.bool_)
-        mask[names if isinstance(names, np.ndarray) else self.columns(names)] = True
+        mask[self.columns(names)] = True
         return mask
 
     def mask_of_many(self, names: Sequence[str]) -> Mask:
@@ -174,11 +174,13 @@ class Table:
             self._masks[key] = self.mask(names)
         return self._masks[key].copy()
 
-    def offer(self, names: Sequence[str], columns: Indices) -> Offer:
-        """`columns` are those of the names."""
-        unknown = np.flatnonzero(columns == UNKNOWN_NODE).tolist()
-        packed = np.packbits(self.mask(columns)).tobytes()
-        return Offer(packed, self._last_addition, frozenset(names[at] for at in unknown))
+    def offer(self, mask: Mask, names: Sequence[str] = ()) -> Offer:
+        """`names` are those that the mask was made from."""
+        return Offer(np.packbits(mask).tobytes(), self._last_addition, frozenset(self.unknown(mask, names)))
+
+    def unknown(self, mask: Mask, names: Sequence[str]) -> list[str]:
+        """Those of the names that have no column, if the mask stands for any."""
+        return [name for name in names if name not in self._columns] if mask[UNKNOWN_NODE] else []
 
     def offered(self, offer: Offer | None) -> Mask:
         """With None, every node."""

@@ -36,6 +36,11 @@ def waits_for_others(placer: Placer, queue: Queue, pod: PendingPod) -> bool:
     return bool(pod.group and not placer.placed(pod.group) and missing(placer, queue, pod.group) > 1)
 
 
+def lacks_members(placer: Placer, queue: Queue, group: Group) -> bool:
+    """Whether none of its members may start, whatever room there is."""
+    return not placer.placed(group) and queue.count(group) < missing(placer, queue, group)
+
+
 def unit_of(placer: Placer, queue: Queue, pod: PendingPod) -> Unit:
     """Empty while too few of its group have been through filter. Members beyond the size follow singly."""
     if not (pod.group and waits_for_others(placer, queue, pod)):

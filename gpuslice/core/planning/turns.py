@@ -18,7 +18,7 @@ from gpuslice.core.placement.placer import Placer
 from gpuslice.core.placement.table import Mask
 from gpuslice.core.planning.free_room import free_room
 from gpuslice.core.planning.glance import Glance
-from gpuslice.core.planning.groups import Unit, hardest_first, has_its_turn, nodes_for, units
+from gpuslice.core.planning.groups import Unit, hardest_first, has_its_turn, lacks_members, nodes_for, units
 from gpuslice.core.planning.holds import change_holds, handed_on
 from gpuslice.core.planning.order import in_order, place_of, place_of_growth
 from gpuslice.core.planning.plan import Plan, Steps
@@ -146,10 +146,15 @@ class _Round:
         last_gain, found = self._placer.table.last_gain, []
         behind = [(pod, wait) for pod, wait in self._queue.waiting() if wait.generation < last_gain]
         looks = {wait.generation for _, wait in behind} - {UNEXAMINED}
+        is_incomplete = functools.cache(functools.partial(lacks_members, self._placer, self._queue))
         glance = self._glance(min(looks, default=self._began))
         for pod, wait in behind:
-            is_special = wait.generation == UNEXAMINED or wait.bounds or _may_be_outdated(wait.refusals)
-            if is_special or pod.group or glance.may_suit(pod.need):
+            if group := pod.workload.group:
+                is_concerned = not is_incomplete(group)
+            else:
+                has_news = wait.generation == UNEXAMINED or wait.bounds or _may_be_outdated(wait.refusals)
+                is_concerned = bool(has_news) or glance.may_suit(pod.need)
+            if is_concerned:
                 found.append(pod)
             else:
                 wait.generation = self._began
