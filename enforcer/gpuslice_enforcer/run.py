@@ -63,6 +63,7 @@ class _Enforcer:
             settings.namespace,
             holder_namespace=settings.holder_namespace,
             inventory_only=settings.inventory_only,
+            clock=api.clock,
         )
         self._watches = node.watches()
         self._tenants = tenants = Tenants()
@@ -87,7 +88,7 @@ class _Enforcer:
         )
         self._plugin = Plugin(node, tenants, Injector(node, mps, router), limits)
         self._auditor = Auditor(api, node, tenants, limits, mps, settings.evictor)
-        self._faults = FaultWatcher(node, settings.xid_seconds, self._news)
+        self._faults = FaultWatcher(node, settings.xid_seconds, self._news, node.clock)
         self._resizer = Resizer(node, tenants, limits)
         self._pod_reporter = PodReporter(api, node, tenants, settings.lease_seconds)
         self._mps_auditor = MpsAuditor(node, tenants, mps, self._auditor)

@@ -7,6 +7,7 @@ import logging
 
 from gpuslice.kube import service
 from gpuslice.kube.api import Api, connect
+from gpuslice.kube.clock import ClusterClock
 from gpuslice.kube.election import Election
 from gpuslice.kube.service import every, serving, termination
 from gpuslice_extender import sidecar
@@ -27,7 +28,8 @@ _SECONDS_BETWEEN_LOOKS_AT_CERTIFICATES = 2
 
 
 async def run(settings: Settings) -> None:
-    cluster = SchedulerState(namespace=settings.namespace)
+    clock = ClusterClock()
+    cluster = SchedulerState(clock, settings.namespace)
     watches = cluster.watches()
     identity = Identity(Names.of(settings.namespace), settings.client_ca)
     for_sidecar = sidecar.context(settings.listen_credentials) if settings.listen_credentials else None
@@ -41,12 +43,12 @@ async def run(settings: Settings) -> None:
         return "the extender has no certificate yet" if certificates and not identity.expiry else None
 
     async with contextlib.AsyncExitStack() as stack:
-        api = await stack.enter_async_context(connect(settings.kubeconfig))
+        api = await stack.enter_async_context(connect(settings.kubeconfig, clock=clock))
         certificates = _certificates(settings, api, identity)
         election = forwarder = None
         if settings.advertise:
             # With connections of its own, so that no burst of binds can hold up a renewal.
-            quiet = await stack.enter_async_context(connect(settings.kubeconfig))
+            quiet = await stack.enter_async_context(connect(settings.kubeconfig, clock=clock))
             election = Election(quiet, settings.namespace, LEASE, settings.advertise, LANDING_SECONDS)
             forwarder = await stack.enter_async_context(forwarding(election, identity))
         leadership = Leadership(cluster, watches, api, election, settings)

@@ -28,7 +28,7 @@ _NO_WORKLOAD = Workload()
 
 class ClusterCache:
     def __init__(self, clock: Callable[[], float], namespace: str) -> None:
-        self.clock = clock  # wall time, because Leases are stamped with it
+        self.clock = clock  # the API server's time, because Leases and pods are stamped with it
         self._namespace = namespace
         self.ledger = Ledger()
         self.holder_index = HolderIndex(namespace, clock)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import aiohttp
 import msgspec
 from multidict import CIMultiDict
 
+from gpuslice.kube.clock import ClusterClock
 from gpuslice.kube.login import proxy
 from gpuslice.kube.login.identity import Bearer, Login, Server
 from gpuslice.kube.login.kubeconfig import NoCredentials as NoCredentials
@@ -84,6 +86,7 @@ class Api:
     _session: aiohttp.ClientSession
     _encoding: str
     _retries: int
+    clock: ClusterClock
 
     def with_token(self, token: str) -> "Api":
         """The same server, as the token's owner: without our client certificate or impersonation."""
@@ -162,6 +165,7 @@ class Api:
         try:
             for attempt in itertools.count():
                 credentials = await self._identity.credentials()
+                sent_at = time.monotonic()
                 async with self._session.request(
                     method,
                     f"{self._server.address}{path}",
@@ -172,6 +176,7 @@ class Api:
                     ssl=credentials.tls,
                     server_hostname=self._server.tls_name,
                 ) as response:
+                    self.clock.hear(response.headers.get("Date"), sent_at)
                     if response.status < 300:
                         yield response
                         return
@@ -203,6 +208,7 @@ async def connect(
     *,
     compress: bool = False,
     patient: bool = False,
+    clock: ClusterClock | None = None,
 ) -> AsyncIterator[Api]:
     """Connect with one or several kubeconfigs or, with None, as the pod's service account.
 
@@ -214,7 +220,8 @@ async def connect(
     # Inside a cluster, or on one machine, compression would cost more CPU than it saves.
     compress = compress and server.url.host != "127.0.0.1" and not server.cluster.disable_compression
     async with proxy.session(server.proxy) as session:
-        yield Api(server, login, session, "gzip" if compress else "identity", _RETRIES if patient else 0)
+        encoding, retries = "gzip" if compress else "identity", _RETRIES if patient else 0
+        yield Api(server, login, session, encoding, retries, clock or ClusterClock())
 
 
 class _Details(msgspec.Struct):

@@ -134,7 +134,7 @@ class Election:
 
     async def _write(self, holder: str, seconds: int) -> None:
         """The API server refuses this if the Lease has changed since it was read."""
-        now = clock.stamp(timespec="microseconds")
+        now = clock.stamp(self._api.clock(), "microseconds")
         spec = {
             "holderIdentity": holder,
             "leaseDurationSeconds": seconds or None,

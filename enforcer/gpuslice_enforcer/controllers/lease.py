@@ -23,7 +23,7 @@ class NodeLease:
         self._api = api
         self._leases = leases_path(node.namespace)
         self._path = f"{self._leases}/{node.name}"
-        self._holder = f"{_HOLDER_PREFIX}{time.time_ns()}"  # so that a younger holder sorts later
+        self._holder = f"{_HOLDER_PREFIX}{int(api.clock() * 1e9)}"  # so that a younger holder sorts later
         self._renewed_at: float | None = None
         self._seen = Lease()
         self._seen_at = 0.0
@@ -75,7 +75,7 @@ class NodeLease:
             "spec": {
                 "holderIdentity": self._holder,
                 "leaseDurationSeconds": self.seconds,
-                "renewTime": clock.stamp(timespec="microseconds"),
+                "renewTime": clock.stamp(self._api.clock(), "microseconds"),
             },
         }
         try:
@@ -90,4 +90,4 @@ class NodeLease:
         self._lost = self._seen.spec.holder_identity != self._holder or not self._live()
 
     def _live(self) -> bool:
-        return (self._seen.expiry or 0) > time.time()
+        return (self._seen.expiry or 0) > self._api.clock()

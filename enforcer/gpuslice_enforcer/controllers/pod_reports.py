@@ -108,7 +108,8 @@ class PodReporter:
         if idle_seconds < seconds:
             return {keys.IDLE_SINCE: None}
         return {
-            keys.IDLE_SINCE: pod.annotations.get(keys.IDLE_SINCE) or clock.stamp(time.time() - idle_seconds)
+            keys.IDLE_SINCE: pod.annotations.get(keys.IDLE_SINCE)
+            or clock.stamp(self.node.clock() - idle_seconds)
         }
 
     async def _write(self, uid: str, changes: Changes) -> None:

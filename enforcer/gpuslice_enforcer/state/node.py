@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -106,6 +106,9 @@ class NodeState:
     namespace: str
     holder_namespace: str | None = None  # of the pods that hold GPUs for another scheduler's slices
     inventory_only: bool = False
+    clock: Callable[[], float] = (
+        time.time
+    )  # the cluster's, for every time that another program writes or reads
     policy: PolicyInForce = field(default_factory=PolicyInForce)
     metadata: Metadata | None = None
     condition: Condition | None = None
@@ -177,7 +180,7 @@ class NodeState:
 
     def is_due_to_drain(self, uid: str, container: str) -> bool:
         """A pod that is deleted by force may go without any warning, while its containers still run."""
-        return uid in self.deleted or self.drain_times.get(uid, {}).get(container, math.inf) <= time.time()
+        return uid in self.deleted or self.drain_times.get(uid, {}).get(container, math.inf) <= self.clock()
 
     def not_ready(self) -> str | None:
         if self.metadata is None:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import select
 import socket
+import time
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -83,7 +84,9 @@ async def test_an_enforcer_asks_for_a_restart_only_if_it_lacks_the_library(
 ):
     monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(code)))
     paths = {"mps_directory": tmp_path, "kubelet_socket": tmp_path / "none"}
-    enforcer = run._Enforcer(Mock(node="n", namespace="gpuslice", lease_seconds=40, **paths), Mock())
+    enforcer = run._Enforcer(
+        Mock(node="n", namespace="gpuslice", lease_seconds=40, **paths), Mock(clock=time.time)
+    )
     async with TestClient(TestServer(enforcer.app())) as client:
         assert (await client.get("/healthz")).status == 200
         await enforcer._survey()

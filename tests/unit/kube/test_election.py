@@ -15,6 +15,8 @@ LANDING = 4
 class Replica:
     """A candidate, and its own connection to a store of one Lease."""
 
+    clock = time.time
+
     def __init__(self, store, host):
         self.store, self.cut_off, self.leading = store, False, False
         self.acted = []
