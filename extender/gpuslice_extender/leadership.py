@@ -63,7 +63,7 @@ class Leadership:
         self.binder = Binder(cluster, api, self.places)
         self._notifier = Notifier(api, cluster.clock)
         self.evictor = Evictor(api, self._notifier, cluster.clock)
-        self.inbox = Inbox(api, settings.namespace)
+        self.inbox = Inbox(api, settings.namespace, cluster.clock)
 
     def places(self) -> bool:
         return self._caught_up and (self._election is None or self._election.may_act())

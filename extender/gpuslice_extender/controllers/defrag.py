@@ -1,7 +1,5 @@
 """Orders moves for waiting pods, where the policy allows that."""
 
-from cachetools import TTLCache
-
 from gpuslice.cache.reach import Reach
 from gpuslice.core.planning.borrowing import BorrowingPlanner
 from gpuslice.core.planning.groups import Unit, nodes_for, units
@@ -21,7 +19,6 @@ from gpuslice_extender.turns import in_turns
 
 WAIT_SECONDS = 10  # room often comes free by itself, and preemption goes first
 _FRESH_SECONDS = 30  # how long kube-scheduler's word on where a pod may run is taken to hold
-_SECONDS_BETWEEN_TRIES = 600  # for one pod, so that one which never takes its room cannot churn the fleet
 _LEAST_PAUSE, _PAUSE_PER_WORK = 5, 10  # after a plan that found nothing
 
 
@@ -37,7 +34,7 @@ class Defragmenter:
     ) -> None:
         self._cluster, self._api, self._evictor = cluster, api, evictor
         self._requeuer, self._borrowing, self._dispatcher = requeuer, borrowing, dispatcher
-        self._tried: TTLCache[str, None] = TTLCache(100_000, _SECONDS_BETWEEN_TRIES, cluster.clock)
+        self._tried = dispatcher.tried
         self._passed_over: set[str] = set()  # in this pass through a queue that is too long for one plan
         self._settled: object = None  # the inputs of the last plan, if only a change can give another
         self._pause_until = 0.0

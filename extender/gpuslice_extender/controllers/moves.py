@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 import msgspec
+from cachetools import TTLCache
 
 from gpuslice.cache.orders import OrderBook, new_key
 from gpuslice.cache.reach import Reach
@@ -22,18 +23,23 @@ from gpuslice_extender.state import SchedulerState
 log = logging.getLogger(__name__)
 
 _SECONDS_ON_SHOW = 60  # for the command to read how its order ended
+_SECONDS_BETWEEN_TRIES = 600  # for one pod, so that one which never takes its room cannot churn the fleet
 
 
 class Inbox:
     """The stored orders. Every replica follows them, so that a new leader has them at once."""
 
-    def __init__(self, api: Api, namespace: str) -> None:
+    def __init__(self, api: Api, namespace: str, clock: Callable[[], float]) -> None:
         self.book = OrderBook(api, namespace)
         self.orders: dict[str, Order] = {}
+        # The UIDs of the waiting pods that any leader has lately had an order for.
+        self.tried: TTLCache[str, None] = TTLCache(100_000, _SECONDS_BETWEEN_TRIES, clock)
         # Readiness does not wait for it, so an extender without this right still places pods.
         self.watch = self.book.watch(self._see)
 
     def _see(self, orders: dict[str, Order]) -> None:
+        for key in orders.keys() - self.orders.keys():
+            self.tried.update({part.pod.uid: None for part in orders[key].parts if part.waits})
         self.orders = orders
 
 
@@ -52,6 +58,7 @@ class Dispatcher:
     ) -> None:
         self._cluster, self._api, self._inbox = cluster, api, inbox
         self._evictor, self._notifier, self._borrower, self._may_act = evictor, notifier, borrower, may_act
+        self.tried = inbox.tried
         self._orders: dict[str, Order] = {}
         self._written: dict[str, bytes] = {}
         cluster.replacements.awaited.clear()

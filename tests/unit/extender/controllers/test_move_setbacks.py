@@ -93,3 +93,17 @@ async def test_a_pod_that_is_pinned_after_its_order_was_stored_stays(pin, annota
     (scene := await ordered()).before_call = pin_it
     await scene.round()
     assert (scene.evicted, scene.orders()[0].problem) == ([], f"default/web may not move, because {pin}")
+
+
+async def test_a_new_leader_also_moves_pods_for_one_waiting_pod_only_once_in_ten_minutes():
+    (scene := scattered(ENABLED)).add_node("c", [16 * GI])
+    scene.run("also-fixed", 8, "c-0")
+    await scene.ask("big", 14)
+    await scene.wait(WAIT_SECONDS + 2)
+    scene.end("web")
+    scene.serve("api", 6, "a-0")  # as if it had preempted the hold
+    scene.restart()
+    await scene.wait(500, step=4)
+    assert scene.evicted == ["web"]
+    await scene.wait(150, step=4)
+    assert scene.evicted == ["web", "api"]
