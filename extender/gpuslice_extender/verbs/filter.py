@@ -97,9 +97,8 @@ class _Call:
         passed = [best.node]
         if self._is_settled and (self._pod.has_soft_preferences or self._result.any_discouraged()):
             fitting = self._result.fitting() | placer.table.mask(passed)
-            passed = list(
-                itertools.compress(self._names, fitting[placer.table.columns(self._names)].tolist())
-            )
+            fits = fitting[placer.table.columns(self._names)].tolist()
+            passed = list(itertools.compress(self._names, fits))
         return self._reserve(best, passed)
 
     def with_its_group(self) -> Verdict:

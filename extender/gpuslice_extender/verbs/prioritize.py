@@ -16,7 +16,6 @@ def best_node(cluster: SchedulerState, pod: Pod, names: Sequence[str]) -> str | 
     except BadAnnotation:
         return None
     cluster.catch_up()
-    best = applicant and cluster.placer.find(applicant, cluster.placer.table.mask_of_many(names)).best(
-        pod.resources()
-    )
+    offered = cluster.placer.table.mask_of_many(names)
+    best = applicant and cluster.placer.find(applicant, offered).best(pod.resources())
     return best.node if best else None

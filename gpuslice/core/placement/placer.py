@@ -184,9 +184,8 @@ class Placer:
         others = self.promised.values() if self.near_bounds(applicant) else node.claims
         going = [*self.own(claim.uid), *gone, *(other for other in others if _is_behind(other, claim))]
         node = node.without({other.uid for other in going})
-        request, terms = applicant.case(
-            self.policy, node.traits.pool, node.model, self.near_bounds(applicant, going)
-        )
+        bounds = self.near_bounds(applicant, going)
+        request, terms = applicant.case(self.policy, node.traits.pool, node.model, bounds)
         assignment = Packing([gpu for gpu in node.gpus if gpu.uuid in held], request, terms).run()
         return (
             Placement(node.name, assignment)

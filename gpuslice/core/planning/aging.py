@@ -29,9 +29,8 @@ class AgingPlanner:
     def __init__(self) -> None:
         self._outlooks = Outlooks()
         self._settled: object = None
-        self._sound: dict[
-            str, object
-        ] = {}  # the grounds on which holds were last kept, by the first pod's UID
+        # The grounds on which each unit's holds were last kept, by its first pod's UID.
+        self._sound: dict[str, object] = {}
 
     def plan(self, placer: Placer, queue: Queue, now: float) -> Steps[Plan]:
         settings, plan = placer.policy.queue, Plan()
@@ -47,10 +46,8 @@ class AgingPlanner:
         soon_due = SoonDue(placer, queue, now - settings.hold_after_seconds, held.values())
         known, self._sound = self._sound, {}
         # Only a higher priority takes a hold from another pod, which would have to begin again.
-        old = sorted(
-            in_order_for_holds(placer, queue, old), key=lambda pod: (-pod.priority, pod.uid not in held)
-        )
-        for unit in units(placer, queue, old):
+        line = in_order_for_holds(placer, queue, old)
+        for unit in units(placer, queue, sorted(line, key=lambda pod: (-pod.priority, pod.uid not in held))):
             if holds := [held.pop(pod.uid) for pod in unit if pod.uid in held]:
                 grounds = _grounds(outlook.present, unit, holds)
                 is_known = grounds is not None and grounds == known.get(unit[0].uid)
@@ -203,9 +200,7 @@ class _Drawbacks(NamedTuple):
     """Why one of a backlog's few holds would do less good on a GPU, however soon it clears."""
 
     comes_anyway: bool = False  # one pod will leave the room, so the queue's order is enough
-    evens_out_less: bool = (
-        False  # it has a pod of the same team, or of one that is no further above its share
-    )
+    evens_out_less: bool = False  # it has a pod of a team that is no further above its share
 
 
 def _drawbacks(fleet: Placer, pod: PendingPod, node: Node, gpu: Gpu, wait: Clearing) -> _Drawbacks:
@@ -225,10 +220,8 @@ def _soonest_on(
     is_choosy, waits = is_backlog and request.gpu_count == 1 and not pod.group, {}
     for gpu in node.gpus:
         wait = clearing(node, gpu, least_charge(request, gpu.usable_mib) // request.gpu_count, now)
-        waits[gpu.uuid] = (
-            _drawbacks(outlook.present, pod, node, gpu, wait) if is_choosy else _Drawbacks(),
-            wait,
-        )
+        drawbacks = _drawbacks(outlook.present, pod, node, gpu, wait) if is_choosy else _Drawbacks()
+        waits[gpu.uuid] = drawbacks, wait
     gpus = sorted(outlook.table.node(node.name).gpus, key=lambda gpu: waits[gpu.uuid])
     if not (assignment := Packing(gpus, request, terms).run()):
         return None

@@ -2,7 +2,8 @@
 
 A pod may pass a hold of lower priority, unless that is an aged one within another team's guarantee. It may
 pass an aged hold that cannot be met before its own deadline, and run beside one in memory that the waiting
-pod will not need. Beside another team's hold, it must not delay that pod either.
+pod will not need. Beside another team's hold, it must not delay that pod either. Held room that has already
+come free is only for a higher priority.
 """
 
 import functools
@@ -95,7 +96,12 @@ def _may_pass(placer: Placer, pod: PendingPod, hold: Claim, now: float) -> bool:
     if hold.priority < pod.priority and not placer.is_owed(hold, by=pod.ref.namespace):
         return True
     seconds = hold.met_by and _longest_stay(placer, pod)
-    return bool(hold.met_by and seconds and now + seconds <= hold.met_by)
+    return bool(hold.met_by and seconds and now + seconds <= hold.met_by) and not _is_met(placer, hold)
+
+
+def _is_met(placer: Placer, hold: Claim) -> bool:
+    """Pods may end well before their deadlines."""
+    return all(gpu.free_mib >= 0 for gpu in placer.table.node(hold.node).gpus if gpu.uuid in hold.gpus)
 
 
 def _longest_stay(placer: Placer, pod: PendingPod) -> int | None:
@@ -138,21 +144,25 @@ def _beside_aged_holds(
         return now
     since, held = min(hold.started_at for hold in aged), {uuid for hold in aged for uuid in hold.gpus}
     staying = [c for c in claims if c.state is not State.BOUND or not c.may_end or c.started_at >= since]
-    pairs = zip(now, claimed(empty, staying), strict=True)
-    gpus = (_tighter(gpu, later) if gpu.uuid in held else gpu for gpu, later in pairs)
-    return tuple(_without_delay(gpu, claims) if gpu.uuid in not_to_delay else gpu for gpu in gpus)
+
+    def beside(gpu: Gpu, later: Gpu, booked: Gpu) -> Gpu:
+        if gpu.uuid not in held:
+            return gpu
+        gpu, short_mib = _tighter(gpu, later), -booked.free_mib
+        if short_mib <= 0:  # the waiting pods only have to come
+            return structs.replace(gpu, free_mib=booked.free_mib)
+        return _without_delay(gpu, claims, short_mib) if gpu.uuid in not_to_delay else gpu
+
+    return tuple(map(beside, now, claimed(empty, staying), claimed(empty, claims)))
 
 
-def _without_delay(gpu: Gpu, claims: Iterable[Claim]) -> Gpu:
+def _without_delay(gpu: Gpu, claims: Iterable[Claim], short_mib: int) -> Gpu:
     """With only the memory that will be left over when its holds are met, whichever pods end first."""
-    short_mib, sums = -gpu.usable_mib, 1  # bit N is set if some of the pods would free N MiB between them
-    for claim in claims:
-        mib = sum(each.mib for each in claim.charges if each.gpu == gpu.uuid)
-        short_mib += mib
-        if is_awaited(claim):
-            sums |= sums << mib
-    if short_mib <= 0:
+    if gpu.free_mib <= 0:  # a pod that was bound by hand can claim any size, and the bits would fill memory
         return gpu
+    sums = 1  # bit N is set if some of the pods would free N MiB between them
+    for claim in filter(is_awaited, claims):
+        sums |= sums << sum(each.mib for each in claim.charges if each.gpu == gpu.uuid)
     enough = sums >> short_mib
     spare_mib = max((enough & -enough).bit_length() - 1, 0)  # its lowest bit
     return structs.replace(gpu, free_mib=min(gpu.free_mib, spare_mib))

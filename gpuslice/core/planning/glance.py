@@ -16,15 +16,13 @@ class Glance:
         shares = (free + 1) / np.maximum(sizes, 1)  # a portion is rounded down
         # Each node's emptiest GPU comes first.
         self._mib, self._share = np.sort(free, axis=0)[::-1], np.sort(shares, axis=0)[::-1]
-        self._most_mib, self._most_share = (
-            each.max(axis=1, initial=0).tolist() for each in (self._mib, self._share)
-        )
+        self._most_mib = self._mib.max(axis=1, initial=0).tolist()
+        self._most_share = self._share.max(axis=1, initial=0).tolist()
 
     def may_suit(self, need: Need) -> bool:
-        at = need.gpus - 1
-        return (
-            at < len(self._most_mib) and need.mib <= self._most_mib[at] and need.share < self._most_share[at]
-        )
+        if (at := need.gpus - 1) >= len(self._most_mib):
+            return False
+        return bool(need.mib <= self._most_mib[at] and need.share < self._most_share[at])
 
     def suited(self, need: Need) -> Mask:
         nodes, at = np.zeros_like(self._nodes), need.gpus - 1

@@ -1,11 +1,15 @@
 """Who gets the few holds. They are how a team of large pods comes to its share, since no weight evicts."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from gpuslice.core.placement.packing import least_charge
 from gpuslice.core.placement.placer import Placer
 from gpuslice.core.planning.holds import a_hold_could_cure
 from gpuslice.core.planning.order import in_order, place_of
+from gpuslice.core.policy.resolve import Applicant
+from gpuslice.core.request.types import Request
 from gpuslice.core.state.claim import Claim
 from gpuslice.core.state.queue import PendingPod, Queue
 
@@ -15,10 +19,14 @@ def in_order_for_holds(placer: Placer, queue: Queue, old: Sequence[PendingPod]) 
 
     A team's largest pods wait longest, but room for smaller ones clears several times as fast.
     """
-    seen = Counter[object]()
+    seen, usable_mib = Counter[object](), max(placer.table.sizes.values)
+
+    @functools.cache
+    def mib_of(request: Request, namespace: str) -> int:
+        return least_charge(Applicant(request, namespace).asked(placer.policy), usable_mib)
 
     def rank(pod: PendingPod) -> tuple[int, int]:
-        mib = pod.applicant.least_mib * pod.applicant.request.gpu_count
+        mib = mib_of(pod.applicant.request, pod.ref.namespace)
         seen[size := (pod.priority, pod.ref.namespace, mib)] += 1
         return -pod.priority, mib if seen[size] > 1 else 0
 

@@ -68,13 +68,8 @@ def handed_on(placer: Placer, queue: Queue, pod: PendingPod, turn: Claim, now: f
         is_due = heir.created_at <= born_by and not heir.group and heir.uid not in placer.promised
         is_alike = is_due and (heir.applicant.request, heir.ref.namespace) == asks
         if is_alike and placer.table.is_offered(wait.offer, hold.node):
-            own = {
-                "uid": heir.uid,
-                "name": heir.ref.name,
-                "priority": heir.priority,
-                "workload": heir.workload,
-            }
-            return [structs.replace(hold, **own)]
+            _, name, uid = heir.ref
+            return [structs.replace(hold, uid=uid, name=name, priority=heir.priority, workload=heir.workload)]
     return []
 
 

@@ -99,9 +99,8 @@ class Outlooks:
         nodes = fleet.table.nodes
         # Not by generation, since forks of one fleet give the same generations to different changes.
         changed = list(itertools.compress(range(len(nodes)), map(operator.is_not, nodes, self._seen)))
-        if len(nodes) != len(self._seen) or any(
-            nodes[at].name != self._table.nodes[at].name for at in changed
-        ):
+        renamed = (nodes[at].name != self._table.nodes[at].name for at in changed)
+        if len(nodes) != len(self._seen) or any(renamed):
             self._table, self._seen = fleet.table.copy(), [None] * len(nodes)
             changed = list(range(len(nodes)))
         for column in changed:

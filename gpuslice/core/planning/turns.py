@@ -167,6 +167,11 @@ class _Round:
         # Room in a quota or a team can come on any node, and lets the pod use any other.
         return UNEXAMINED if wait.bounds.is_looser_than(before) else generation
 
+    def _note_tighter_bounds(self, pod: PendingPod, wait: Wait) -> None:
+        """Pods ahead may have used them up in this round. Looser ones are news for the next, from the top."""
+        if not (bounds := self._placer.bounds_on(pod)).is_looser_than(wait.bounds):
+            wait.bounds = bounds
+
     def _gained_since(self, generation: int) -> Mask:
         gained_at = self._placer.table.gained_at
         return np.asarray((gained_at > generation) & (gained_at <= self._began))
@@ -183,14 +188,15 @@ class _Round:
             return False
         if not own and _may_be_outdated(wait.refusals):
             wait.retry_at = AT_ONCE
+        if not self._glance(generation).may_suit(pod.need):
+            return False
+        self._note_tighter_bounds(pod, wait)
         who = pod.applicant.request, pod.ref.namespace, wait.bounds
-        asks = who, pod.resources, pod.priority, pod.workload.run_seconds
+        asks = who, pod.resources, pod.priority, pod.workload.run_seconds, pod.grace_seconds
         # Pods with holds are alike too, unless the node of the hold is one that has gained.
         is_nearer = own and placer.table.gained_at[placer.table.columns([own.node])[0]] > generation
         likeness = asks, wait.offer, own and (own.uid if is_nearer else own.mib)
-        if generation >= self._misfits.get(likeness, math.inf) or not self._glance(generation).may_suit(
-            pod.need
-        ):
+        if generation >= self._misfits.get(likeness, math.inf):
             return False
         offered = nodes_for(placer, pod) & self._gained_since(generation)
         if own and is_nearer and placer.refit(own, pod.applicant):
@@ -211,6 +217,8 @@ class _Round:
                 wait.retry_at = AT_ONCE
             return
         if any(self._glance(generation).may_suit(pod.need) for pod in unit):
+            for pod, wait in zip(unit, waits, strict=True):
+                self._note_tighter_bounds(pod, wait)
             plan = yield from place_together(placer, unit, self._gained_since(-1), self._now)
             if plan and self._give_together(plan):
                 return

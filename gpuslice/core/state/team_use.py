@@ -111,10 +111,8 @@ class TeamUse:
         if known and node and node.gpus is known.node.gpus and node.claims == known.node.claims:
             self._nodes[name] = known  # a pod with no slices came or went
         elif node and node.claims:
-            is_same_node = known and (node.empty_gpus, node.traits) == (
-                known.node.empty_gpus,
-                known.node.traits,
-            )
+            old = known and known.node
+            is_same_node = old and (old.empty_gpus, old.traits) == (node.empty_gpus, node.traits)
             self._nodes[name] = _Entry(node, self._sums(node, before.values() if is_same_node else ()))
         after = self._nodes[name].sums if name in self._nodes else _NO_SUMS
         for counting, totals in self._totals.items():

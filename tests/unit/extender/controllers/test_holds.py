@@ -10,6 +10,7 @@ from tests.builders import GI, container, portion
 from tests.unit.extender.rig import Rig, gi, teams
 
 AFTER = 30
+BRIEF = {"activeDeadlineSeconds": 100}
 
 
 def quarters(gpus=1, queue=None, policy=None, **more):
@@ -336,3 +337,51 @@ async def test_only_the_holds_on_nodes_that_changed_are_checked_again(monkeypatc
     rig.end("other-0")
     await rig.wait(2)
     assert checked == ["on-b"]
+
+
+@pytest.mark.parametrize("namespace", ["default", "red"])
+@pytest.mark.parametrize(("spec", "gib", "node"), [({}, 2, "a"), ({}, 3, None), (BRIEF, 3, None)])
+async def test_a_hold_that_is_met_keeps_its_room_until_the_pod_comes(namespace, spec, gib, node):
+    rig = Rig({"queue": {"holdAfterSeconds": AFTER}} | teams(default={}, red={}), a=[16 * GI])
+    for name in ("one", "two"):
+        rig.run(name, 6, "a-0", activeDeadlineSeconds=1000)
+    assert await held_for_large(rig, 8)
+    rig.end("one")
+    assert await rig.submit("later", gi(gib), namespace=namespace, **spec) == node
+    assert await rig.schedule("large") == "a"
+
+
+@pytest.mark.parametrize(("gib", "node"), [(1, "a"), (2, None)])
+async def test_memory_that_no_slice_uses_is_not_spare_beside_another_teams_hold(gib, node):
+    rig = Rig({"queue": {"holdAfterSeconds": AFTER}} | teams(default={}, red={}), a=[{"strangerMiB": GI}])
+    for name in ("one", "two"):
+        rig.run(name, 6, "a-0")
+    assert await held_for_large(rig, 8)
+    assert await rig.submit("beside", gi(gib), namespace="red") == node
+
+
+async def test_a_hand_bound_pod_of_an_absurd_size_does_not_stop_filter():
+    rig = quarters(2, {"maxHeldPercent": 100}, teams(default={}, red={}))
+    await rig.submit("second", gi(16))
+    assert await held_for_large(rig)
+    rig.end("t-0-0")
+    rig.run("absurd", 2**30, "a-1")
+    assert await rig.submit("beside", gi(1), namespace="red") is None
+
+
+async def test_sizes_that_are_portions_are_told_apart_for_a_teams_holds():
+    rig, shares = quarters(2, {"maxHeldPercent": 100}, teams(default={})), {"a": 0.9, "b": 0.9, "c": 0.6}
+    for name, share in shares.items():
+        await rig.submit(name, portion(share))
+    await rig.wait(AFTER + 1)
+    assert list(filter(rig.held, shares)) == ["a", "c"]
+
+
+async def test_a_pod_that_ends_in_time_is_not_judged_by_one_with_a_longer_grace_period():
+    rig = quarters(activeDeadlineSeconds=1000)
+    assert await held_for_large(rig)
+    for name, seconds in (("slow", 5000), ("quick", 1)):
+        await rig.submit(name, gi(4), owner=name, terminationGracePeriodSeconds=seconds, **BRIEF)
+    rig.end("t-0-0")
+    await rig.wait(2)
+    assert (rig.node_of("slow"), rig.node_of("quick")) == (None, "a")

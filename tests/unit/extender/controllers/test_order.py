@@ -153,3 +153,23 @@ async def test_a_long_queue_of_like_pods_does_not_delay_a_pod_that_fits():
     rig.cluster.catch_up()
     rig.end("brief")
     assert await rig.submit("small", gi(1)) == "a"
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{"quotas": [{"namespace": "default", "gpuMemory": "34Gi"}]}, teams(default={"max": "34Gi"})],
+    ids=["quota", "maximum"],
+)
+async def test_a_pod_is_woken_for_a_bound_that_those_ahead_of_it_used_up(policy):
+    rig = Rig(policy, a=[16 * GI] * 3, small=[4 * GI])
+    rig.run("little", 2, "small-0")
+    for gpu in range(3):
+        rig.run(f"other-{gpu}", 16, f"a-{gpu}", namespace="other")
+    for name, gib in (("first", 16), ("second", 10), ("third", 8)):
+        await rig.submit(name, gi(gib))
+    rig.end("other-0", "other-1", "other-2")
+    await rig.wait(3)
+    assert (rig.node_of("second"), rig.node_of("third")) == ("a", None)
+    rig.end("little")
+    await rig.wait(2)
+    assert rig.node_of("third") == "a"

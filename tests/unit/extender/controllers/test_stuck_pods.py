@@ -1,8 +1,11 @@
 """Bound pods that cannot stay where they are."""
 
+import asyncio
+
 import pytest
 
 from gpuslice.core.request import keys
+from gpuslice_extender.controllers.stuck_pods import StuckPods
 from tests.builders import GI
 from tests.unit.extender.rig import REFUSED_FOR, Rig, full, gi
 
@@ -63,3 +66,12 @@ async def test_a_missing_gpu_and_an_unreadable_assignment_each_get_one_event():
         ["sneak"],
         [],
     )
+
+
+async def test_news_that_comes_while_other_nodes_are_checked_is_not_missed():
+    rig = Rig({"advisory": {"overLimit": "evict"}}, a=[16 * GI], b=[16 * GI])
+    rig.run("greedy", 1, "b-0")
+    asyncio.get_running_loop().call_soon(lambda: rig.report("b", overLimit=["greedy"]))
+    await StuckPods(rig.cluster, None, rig.leadership.evictor, None, REFUSED_FOR).check_nodes()
+    await rig.wait(3)
+    assert rig.evicted == ["greedy"]
