@@ -97,6 +97,9 @@ def assert_shows_placement(output):
     assert re.search(r"fine-tune is Pending: .*asked for 0.5 of a GPU.*not enough free GPU memory", output)
     assert "fine-tune 20Gi" in output
     assert 'gpu-fraction: "50%" must be a number above 0 and below 1' in output
+    assert re.search(r"annotate pod inference .*\n.*\n.*inference 20Gi", output)
+    assert len(re.findall(r"worker-\d is Pending: .*no room yet for all 2 pods of its group", output)) == 2
+    assert re.search(r"delete pod embeddings.*\n.*\n.*worker-0 8Gi, worker-1 8Gi", output)
     assert "Stand-in:" in output
 
 
@@ -105,6 +108,10 @@ def test_the_whole_demo_runs(commands):
     output = run(commands / "gpuslice", "demo")
     assert_shows_placement(output)
     assert re.search(r"out of memory: 512 MiB refused\n.*exec inference.*\n +allocated 1024 MiB", output)
+    assert re.search(
+        r"out of memory: 8192 MiB refused\n.*inference 20Gi.*allocated 8192 MiB", output, re.DOTALL
+    )
+    assert "in progress" not in output
     assert "Left out" not in output
 
 
@@ -121,7 +128,7 @@ def test_a_kept_demo_runs_without_root(commands):
             assert_shows_placement(output)
             assert "Left out: running containers and enforcing their limits" in output
             exports = "\n".join(re.findall("export .*", output))
-            assert "pod/fine-tune" in run("sh", "-c", f"{exports}\nkubectl get pods -o name")
+            assert "pod/inference" in run("sh", "-c", f"{exports}\nkubectl get pods -o name")
             demo.send_signal(signal.SIGINT)
             assert demo.wait(60) == 0
         finally:

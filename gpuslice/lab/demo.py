@@ -4,6 +4,7 @@ from typing import Protocol
 
 import msgspec
 
+from gpuslice.core.request import keys
 from gpuslice.core.request.assignment import read_slices
 from gpuslice.kube.records import Node, Pod
 from gpuslice.lab.api import Json
@@ -15,6 +16,7 @@ from gpuslice.lab.waiting import wait_for
 
 EXAMPLES = MANIFESTS / "examples"
 _GPUS_MIB = (40960, 40960)
+_WORKERS = ("worker-0", "worker-1")
 _PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -37,6 +39,8 @@ class Demo:
         self._waiting()
         self._bad_request()
         self._limit()
+        self._resize()
+        self._group()
         self._lab.check()
 
     def _start(self) -> None:
@@ -75,19 +79,8 @@ class Demo:
     def _waiting(self) -> None:
         self._screen.heading("A pod waits, says why, and starts when a neighbour ends")
         self._apply("half.yaml", 'gpu-fraction: "0.5"')
-
-        def reason() -> str | None:
-            conditions = self._pod("fine-tune")["status"].get("conditions", ())
-            return next(
-                (each["message"] for each in conditions if "gpuslice" in each.get("message", "")), None
-            )
-
-        message = wait_for(reason, "fine-tune to be given a reason")
-        self._screen.say(
-            f"fine-tune is Pending: {message.partition(' no new claims')[0].partition(' preemption:')[0]}"
-        )
-        self._screen.say("$ kubectl delete pod notebook", "dim")
-        self._lab.api.delete(f"{_PODS}/notebook", 0 if self.left_out else None)
+        self._explain_waiting("fine-tune", "no-room")
+        self._delete("notebook", "frees 10Gi")
         self._await_placed("fine-tune")
 
     def _bad_request(self) -> None:
@@ -115,16 +108,66 @@ class Demo:
         self._screen.say("$ kubectl logs greedy", "dim")
         for line in wait_for(log, "greedy to allocate"):
             self._screen.say(line, "red" if "refused" in line else "")
+        self._allocate("inference", 1024, "on the same GPU, within its own 10Gi")
+
+    def _resize(self) -> None:
+        self._screen.heading("A running pod's slice grows, with no restart")
+        if not self.left_out:
+            self._allocate("inference", 8192, "it holds 8Gi of its 10Gi")
+        self._delete("fine-tune", "frees 20Gi")
         self._screen.say(
-            "$ kubectl exec inference -- gpu alloc 1024   # on the same GPU, within its own 10Gi", "dim"
+            f"$ kubectl annotate pod inference {keys.RESIZE}=20Gi   # or: gpuslice resize inference 20Gi",
+            "dim",
         )
-        self._screen.say(
-            self._lab.kubectl("exec", "inference", "--", "gpu", "alloc", "1024").stdout.strip(), "green"
-        )
+        self._lab.kubectl("annotate", "pod", "inference", f"{keys.RESIZE}=20Gi")
+
+        def has_grown() -> bool:
+            annotations = self._pod("inference")["metadata"]["annotations"]
+            is_granted = annotations[keys.CONTAINER_REQUEST.format("app")] == "20Gi"
+            is_confirmed = keys.RESIZING_FROM.format("app") not in annotations
+            return is_granted and (is_confirmed or bool(self.left_out))
+
+        wait_for(has_grown, "inference to grow", 60)
+        self._draw()
+        if self.left_out:
+            self._screen.say(
+                "The room is granted. The resize stays in progress, with no enforcer to apply it."
+            )
+        else:
+            self._allocate("inference", 8192, "the same container, with its new limit")
+
+    def _group(self) -> None:
+        self._screen.heading("A group starts together or not at all")
+        self._apply("group.yaml", "two workers of 8Gi; there is room for one")
+        for worker in _WORKERS:
+            self._explain_waiting(worker, "group-no-room")
+        self._delete("embeddings", "frees 8Gi")
+        self._await_placed(*_WORKERS)
 
     def _apply(self, example: str, remark: str) -> None:
         self._screen.say(f"$ kubectl apply -f {example}   # {remark}", "dim")
         self._lab.kubectl("apply", "-f", EXAMPLES / example)
+
+    def _delete(self, name: str, remark: str) -> None:
+        self._screen.say(f"$ kubectl delete pod {name}   # {remark}", "dim")
+        self._lab.api.delete(f"{_PODS}/{name}", 0 if self.left_out else None)
+
+    def _allocate(self, name: str, mib: int, remark: str) -> None:
+        self._screen.say(f"$ kubectl exec {name} -- gpu alloc {mib}   # {remark}", "dim")
+        result = self._lab.kubectl("exec", name, "--", "gpu", "alloc", str(mib), check=False)
+        if not result.stdout:
+            raise LabError(f"{name} did not answer: {result.stderr.strip()}")
+        self._screen.say(result.stdout.strip(), "red" if result.returncode else "green")
+
+    def _explain_waiting(self, name: str, cause: str) -> None:
+        def reason() -> str | None:
+            messages = (each.get("message", "") for each in self._pod(name)["status"].get("conditions", ()))
+            return next((message for message in messages if f"[{cause}]" in message), None)
+
+        message = wait_for(reason, f"{name} to wait with the cause {cause}")
+        self._screen.say(
+            f"{name} is Pending: {message.partition(' no new claims')[0].partition(' preemption:')[0]}"
+        )
 
     def _await_placed(self, *names: str) -> None:
         def is_placed(name: str) -> bool:
@@ -132,6 +175,9 @@ class Demo:
             return bool(pod["spec"].get("nodeName")) if self.left_out else pod["status"]["phase"] == "Running"
 
         wait_for(lambda: all(map(is_placed, names)), f"{', '.join(names)} to start", 60)
+        self._draw()
+
+    def _draw(self) -> None:
         node = msgspec.convert(self._lab.api.get(self._node), Node)
         pods = sorted(self._lab.api.items(_PODS), key=lambda pod: pod["metadata"]["creationTimestamp"])
         self._screen.draw(node, msgspec.convert(pods, list[Pod]))
