@@ -240,3 +240,29 @@ async def test_a_team_with_a_maximum_reclaims_no_more_pods_than_it_needs():
         await rig.submit(f"b{number}", gi(8) | {keys.GROUP_SIZE: "4"}, namespace="blue", owner="job")
     await rig.run_for(10)
     assert (len(rig.running("b")), len(rig.evicted)) == (4, 2)
+
+
+@pytest.mark.parametrize("used", [2, 10])
+async def test_pods_of_one_age_do_not_take_the_rest_of_a_maximum_from_each_other(used):
+    rig = Rig({"queue": {"holdAfterSeconds": 5}} | teams(default={"max": "20Gi"}), a=[16 * GI] * 3)
+    rig.run("staying", used, "a-0")
+    rig.run("ending", 10, "a-1")
+    for name, gib in (("first", 10), ("second", 12)):
+        await rig.submit(name, gi(gib))
+    await rig.wait(6)
+    rig.end("ending")
+    await rig.wait(2)
+    assert (rig.node_of("first"), rig.node_of("second")) == ("a", None)
+
+
+async def test_a_pods_own_turn_does_not_close_its_teams_maximum_to_it():
+    rig = Rig({"queue": {"holdAfterSeconds": 5}} | teams(default={"max": "20Gi"}), a=[16 * GI], b=[16 * GI])
+    rig.run("server", 16, "a-0", namespace="other", owner="web", kind="ReplicaSet")
+    rig.run("ending", 16, "b-0", namespace="other")
+    for name, gib, node in (("older", 16, "a"), ("younger", 12, "b")):
+        await rig.submit(name, gi(gib), nodes=[node])
+        rig.now += 1
+    await rig.wait(6)
+    rig.end("ending")
+    await rig.wait(2)
+    assert rig.node_of("younger") == "b"
