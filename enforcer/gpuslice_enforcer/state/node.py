@@ -106,9 +106,7 @@ class NodeState:
     namespace: str
     holder_namespace: str | None = None  # of the pods that hold GPUs for another scheduler's slices
     inventory_only: bool = False
-    clock: Callable[[], float] = (
-        time.time
-    )  # the cluster's, for every time that another program writes or reads
+    clock: Callable[[], float] = time.time  # the cluster's, for times that other programs write or read
     policy: PolicyInForce = field(default_factory=PolicyInForce)
     metadata: Metadata | None = None
     condition: Condition | None = None

@@ -236,9 +236,7 @@ def _farewells(fleet: Snapshot, pod: PendingPod, room: Room) -> Iterator[Notice]
         if is_idle(price):
             yield idle.farewell(victim, node.name)
         elif is_reclaim(price):
-            why = (
-                f"for the team {team.name}, which has less than its guarantee. This pod ran on borrowed room"
-            )
+            why = f"for the team {team.name}, which has less than its guarantee. This pod ran in surplus room"
             yield Notice(victim.ref, "Reclaimed", f"{how} to make room on {node.name} {why}.")
         else:
             why = f"for a pod of priority {pod.priority}"
