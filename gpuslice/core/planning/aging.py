@@ -66,13 +66,15 @@ class AgingPlanner:
             likeness = tuple((pod.applicant, pod.wait and pod.wait.offer) for pod in unit)
             if likeness in hopeless or not _could_use_a_hold(outlook, unit):
                 continue
-            is_allowed = allowance.gpus_left > soon_due.saved_from(unit[0])
-            if is_allowed and (holds := (yield from _holds_for(outlook, unit, allowance, now))):
+            if allowance.gpus_left <= soon_due.saved_from(unit[0]):
+                hopeless.add(likeness)
+            elif holds := (yield from _holds_for(outlook, unit, allowance, now)):
                 plan.holds += holds
                 plan.notices += map(_news, holds)
                 soon_due.note_hold_for(unit[0])
             else:
                 hopeless.add(likeness)
+                yield from _save_up_for(outlook, unit, allowance, now)
         plan.ended_holds += held
         return plan
 
@@ -95,6 +97,13 @@ class _Allowance:
     @property
     def gpus_left(self) -> int:
         return self._left.total()
+
+    def may_fall_short_of(self, gpus: int) -> bool:
+        return self.is_in_use and any(0 < left < gpus for left in self._left.values())
+
+    def close_pools_of(self, holds: Iterable[Claim]) -> None:
+        for hold in holds:
+            self._left[self._fleet.table.node(hold.node).traits.pool] = 0
 
     def pools(self) -> Mask:
         """The nodes of the pools where some may."""
@@ -171,6 +180,13 @@ def _holds_for(outlook: Outlook, unit: Unit, allowance: _Allowance, now: float) 
     for hold in holds:
         outlook.add(hold)
     return holds
+
+
+def _save_up_for(outlook: Outlook, unit: Unit, allowance: _Allowance, now: float) -> Steps[None]:
+    """Holds end one at a time, so later pods would take each before there were enough for this unit."""
+    if allowance.may_fall_short_of(sum(pod.applicant.request.gpu_count for pod in unit)):
+        with_all_of_it = yield from _holds_for(outlook.fork(), unit, _Allowance(outlook.present), now)
+        allowance.close_pools_of(with_all_of_it)
 
 
 def _roomiest(outlook: Outlook, pod: PendingPod, offered: Mask) -> list[Node]:

@@ -243,3 +243,23 @@ async def test_the_only_member_with_slices_is_not_said_to_wait_for_others():
     assert "[group-incomplete]" in rig.reason_of("worker")
     await rig.wait(5)
     assert "[no-room]" in rig.reason_of("worker")
+
+
+@pytest.mark.parametrize(("size", "held"), [(2, ["g-0", "g-1"]), (3, ["late-0", "late-1"])])
+async def test_holds_that_end_one_at_a_time_are_saved_for_a_group_that_they_would_suffice_for(size, held):
+    rig = Rig({"queue": {"holdAfterSeconds": 5}}, a=[16 * GI] * 8)
+    for gpu in range(8):
+        for half in "xy":
+            rig.run(f"t-{gpu}-{half}", 8, f"a-{gpu}")
+    for name in ("early-0", "early-1"):
+        await rig.submit(name, gi(16))
+    await rig.wait(6)
+    for number in range(size):
+        await rig.submit(f"g-{number}", gi(16) | {keys.GROUP_SIZE: str(size)}, owner="g")
+    for name in ("late-0", "late-1"):
+        await rig.submit(name, gi(16))
+    for name in ("early-0", "early-1"):
+        await rig.wait(6)
+        rig.end(name)
+    await rig.wait(2)
+    assert list(filter(rig.held, rig.pods)) == held
