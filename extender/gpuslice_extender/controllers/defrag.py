@@ -19,7 +19,8 @@ from gpuslice_extender.turns import in_turns
 
 WAIT_SECONDS = 10  # room often comes free by itself, and preemption goes first
 _FRESH_SECONDS = 30  # how long kube-scheduler's word on where a pod may run is taken to hold
-_LEAST_PAUSE, _PAUSE_PER_WORK = 5, 10  # after a plan that found nothing
+# After a plan that found nothing. A long one mostly rests already, so it gets a twelfth of a core.
+_LEAST_PAUSE, _PAUSE_PER_SECOND = 5, 2
 
 
 class Defragmenter:
@@ -57,7 +58,7 @@ class Defragmenter:
         board = Board(placer, rules, Reach(cluster.mobility, trusting=True))
         movers = [[Mover(pod, nodes_for(board, pod)) for pod in unit] for unit in wanting[: MOST_UNITS + 1]]
         await in_turns(board.survey())
-        plan = await in_turns(for_waiting(board, movers, MOST_MOVES, by_priority=True))
+        plan = await in_turns(for_waiting(board, movers, MOST_MOVES, by_priority=True, hurried=True))
         if plan.steps:
             await self._order(plan)
             return
@@ -66,7 +67,7 @@ class Defragmenter:
             self._passed_over.union(plan.missed) if plan.is_cut_short and plan.missed else set()
         )
         self._settled = inputs if is_final else None
-        self._pause_until = cluster.clock() + max(_LEAST_PAUSE, _PAUSE_PER_WORK * (cluster.clock() - now))
+        self._pause_until = cluster.clock() + max(_LEAST_PAUSE, _PAUSE_PER_SECOND * (cluster.clock() - now))
 
     def _is_due(self, unit: Unit, now: float) -> bool:
         return all(

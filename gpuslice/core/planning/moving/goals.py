@@ -25,11 +25,17 @@ class Moves:
 
 
 def for_waiting(
-    board: Board, units: Iterable[Sequence[Mover]], most_moves: int, *, by_priority: bool = False
+    board: Board,
+    units: Iterable[Sequence[Mover]],
+    most_moves: int,
+    *,
+    by_priority: bool = False,
+    hurried: bool = False,
 ) -> Steps[Moves]:
     """In the queue's order, each unit gets the fewest moves that the units before it leave possible.
 
-    With `by_priority`, no pod moves for one of lower priority.
+    With `by_priority`, no pod moves for one of lower priority. A `hurried` plan ends at its first miss after
+    a step: a search in vain is slow, and the steps would go stale.
     """
     search, plan, hopeless = MoveSearch(board), Moves(), set[object]()
     for count, unit in enumerate(units):
@@ -52,6 +58,9 @@ def for_waiting(
             board.undo(mark)
             hopeless.add(likeness)
             plan.missed += (mover.pod.uid for mover in unit)
+            if hurried and plan.steps:
+                plan.is_cut_short = True
+                break
         elif len(found) > len(unit):
             plan.steps.append(_step(found))
         yield

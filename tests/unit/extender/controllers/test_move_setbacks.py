@@ -2,9 +2,11 @@
 
 import pytest
 
+from gpuslice.core.planning.moving import goals
 from gpuslice.core.planning.moving.pins import Pin
 from gpuslice.core.request import keys
 from gpuslice.kube.api import ApiError
+from gpuslice_extender.controllers import defrag
 from gpuslice_extender.controllers.defrag import WAIT_SECONDS
 from tests.builders import GI
 from tests.unit.advice.moving import Replicas, scattered
@@ -107,3 +109,33 @@ async def test_a_new_leader_also_moves_pods_for_one_waiting_pod_only_once_in_ten
     assert scene.evicted == ["web"]
     await scene.wait(150, step=4)
     assert scene.evicted == ["web", "api"]
+
+
+async def test_a_slow_search_in_vain_delays_the_next_one_by_only_twice_its_time(monkeypatch):
+    def slowly(*args, search=defrag.for_waiting, **options):
+        scene.now += 20
+        monkeypatch.undo()
+        return search(*args, **options)
+
+    monkeypatch.setattr(defrag, "for_waiting", slowly)
+    await (scene := scattered(ENABLED)).ask("hopeless", 20)
+    await scene.wait(WAIT_SECONDS + 2)
+    await scene.ask("big", 14)
+    await scene.wait(25)
+    assert scene.evicted == []
+    await scene.wait(25)
+    assert scene.evicted == ["web"]
+
+
+async def test_a_step_does_not_wait_for_the_searches_in_vain_behind_it(monkeypatch):
+    def counted(board, unit, could_ever_fit=goals._could_ever_fit):
+        searched.append(unit[0].pod.ref.name)
+        return could_ever_fit(board, unit)
+
+    monkeypatch.setattr(goals, "_could_ever_fit", counted)
+    scene, searched = scattered(ENABLED), []
+    for name, gib in {"big": 14, "second": 20, "third": 21}.items():
+        await scene.ask(name, gib, priority=100 - gib)
+    scene.now += WAIT_SECONDS
+    await scene.wait(2)
+    assert (scene.evicted, searched) == (["web"], ["big", "second"])
