@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import mixes
 from benchmarks.figure import Figure
-from benchmarks.packing import COMPARED, SEEDS, beside_baselines
+from benchmarks.packing import COMPARED, SEEDS, not_behind
 from gpuslice.simulate.compare import over_time
 from gpuslice.simulate.replay import CHOOSERS, replay
 from gpuslice.simulate.workload import Workload
@@ -29,13 +29,7 @@ def measure(traces: Path) -> Iterator[Figure]:
         for (mix, nodes), runs in cases.items():
             results = np.array([each.result() for each in runs])  # [seed, filling or leaving, chooser]
             for how, by_seed in zip(("filling", "leaving"), results.swapaxes(0, 1), strict=True):
-                means = by_seed.mean(axis=0)
-                lead = by_seed[:, 0] - by_seed[:, 1 + means[1:].argmax()]
-                figure = beside_baselines(f"{mix}, {nodes} nodes, {how}", *means)
-                margin = f"{lead.mean():+.2f} ± {lead.std(ddof=1) / len(lead) ** 0.5:.2f}"
-                yield figure._replace(
-                    result=f"{figure.result} ({margin})", target="≥ both", met=bool(lead.mean() >= 0)
-                )
+                yield not_behind(f"{mix}, {nodes} nodes, {how}", by_seed)
 
 
 def run(traces: Path, mix: str, nodes: int, seed: int) -> np.ndarray:

@@ -28,7 +28,10 @@ _HALF_TIGHT_AT = 10  # idle GPUs left when the fleet counts as half tight
 _FILL_GPUS = 2.0  # in a tight fleet, the weight of leaving a GPU half used
 _FILL_NODES = 0.05  # and of each idle GPU on the node, which a pod with several GPUs could have had
 _HEADROOM = 1.1  # the CPU and memory to keep per free GPU, over the mean request; 1.15 packs worse
+_LARGE_FIRST_GAPS = 10.0  # the weight of gaps when large pods come first; 20 packs much alike
 _PRIOR_GPUS = 3.0  # demand assumed for the models, in equal parts, once any pod has left one out
+_FIRST_PRIOR_GPUS = 0.25  # and until then, so that the first few pods do not use up a model
+_UNSEEN_SHARE = 0.01  # of demand, assumed for pods that need all of the roomiest node
 
 # These bound the time that a refit and a ranking take.
 _QUANTILES = 64
@@ -38,6 +41,7 @@ _SMALLEST_LEVEL = 20
 _GAP = np.linspace(0, 1, LEVELS + 1)
 _HALF_USED = (_GAP * (1 - _GAP)).astype(np.float32)
 _TINY = 1e-9
+_MOST = np.iinfo(np.int32).max
 
 
 class ExpectedWaste:
@@ -83,7 +87,8 @@ class ExpectedWaste:
     ) -> Floats:
         """For each type of GPU and each free level. A large fleet has far fewer of those than it has GPUs."""
         sizes = prices.type_mib.tolist()
-        rows = self._waste_tables(mix, [(demand.mode, size * prices.asks_in_mib) for size in sizes])
+        keys = [(demand.mode, size * prices.asks_in_mib) for size in sizes]
+        rows = self._waste_tables(mix, keys, prices.large_first)
         gap_cost = np.array(rows) + _FILL_GPUS * tight * _HALF_USED
         shares = [demand.portion + demand.mib / max(size, 1) for size in sizes]
         costs = np.array(shares, np.float32)[:, None] * (
@@ -94,7 +99,9 @@ class ExpectedWaste:
             cost[taken:] += gap[: LEVELS + 1 - taken] - gap[taken:]
         return np.asarray(costs * prices.worth)
 
-    def _waste_tables(self, mix: Counter[Demand], keys: list[tuple[ComputeMode, int]]) -> list[Floats]:
+    def _waste_tables(
+        self, mix: Counter[Demand], keys: list[tuple[ComputeMode, int]], large_first: float
+    ) -> list[Floats]:
         """One for each mode and GPU size. The size 0 serves all, which is right while pods ask for portions.
 
         After a refit only one is rebuilt in each call, so that no call pays for all of a fleet's sizes.
@@ -104,9 +111,11 @@ class ExpectedWaste:
             levels: Counter[int] = Counter()
             for demand, count in mix.items():
                 share = demand.portion + demand.mib / max(size_mib, 1)
-                if demand.mode is mode and share < 1:
-                    levels[max(_level(share), _SMALLEST_LEVEL)] += count
-            self._waste[mode, size_mib] = expected_waste(levels.elements())
+                if demand.mode is mode and demand.portion < 1:
+                    levels[max(_level(share), _SMALLEST_LEVEL) if share <= 1 else LEVELS + 1] += count
+            # The other terms cannot see which sizes a GPU still has room for, and must not outweigh that.
+            weight = np.float32(1 + large_first * (_LARGE_FIRST_GAPS - 1))
+            self._waste[mode, size_mib] = weight * expected_waste(levels.elements(), large_first)
         self._outdated -= due
         return [self._waste[key] for key in keys]
 
@@ -115,29 +124,36 @@ def _level(share: float) -> int:
     return int(share * LEVELS + 1e-6)  # the addend keeps an exact level from falling just under itself
 
 
-def expected_waste(requested_levels: Iterable[int]) -> Floats:
+def expected_waste(requested_levels: Iterable[int], large_first: float = 0) -> Floats:
     """For each free level of a GPU, the share of it that is likely to stay empty.
 
     Each size in the mix is on offer with a chance that rises with how common it is. A gap takes the
     offered size that leaves the least waste, or stays empty if none fits.
+
+    Sizes in MiB seldom divide a GPU, so large pods leave more gaps than there are small pods, and a small pod
+    that fills one gap leaves another empty. With a `large_first` of 1, a pod therefore counts as waste
+    itself, by the share of requests that are larger.
     """
-    levels = np.sort(np.fromiter(requested_levels, np.intp))
+    requested = np.sort(np.fromiter(requested_levels, np.intp))
+    levels = requested[requested <= LEVELS]
     waste = _GAP.copy()
     if len(levels):
         sizes, counts = np.unique(
             levels[(np.arange(_QUANTILES) * 2 + 1) * len(levels) // (2 * _QUANTILES)], return_counts=True
         )
         absent = np.exp(-_OFFERS * counts / _QUANTILES)
+        larger = 1 - requested.searchsorted(sizes, side="right") / len(requested)
+        left_elsewhere = large_first * larger * _GAP[sizes]
         # Gaps that are less than the smallest size apart do not depend on each other.
-        for first in range(sizes[0], LEVELS, sizes[0]):
-            gaps = np.arange(first, min(first + sizes[0], LEVELS))
+        for first in range(sizes[0], LEVELS + 1, sizes[0]):
+            gaps = np.arange(first, min(first + sizes[0], LEVELS + 1))
             left = gaps[:, None] - sizes
-            outcomes = np.where(left >= 0, waste[left], _GAP[gaps, None])
+            outcomes = np.where(left >= 0, waste[left] + left_elsewhere, _GAP[gaps, None])
             order = outcomes.argsort(axis=1)
             # Best first, and last the gap itself; each step down is taken if all better sizes are absent.
             outcomes = np.column_stack([np.take_along_axis(outcomes, order, axis=1), _GAP[gaps]])
             waste[gaps] = outcomes[:, 0] + (absent[order].cumprod(axis=1) * np.diff(outcomes)).sum(axis=1)
-    waste[LEVELS] = 0  # an idle GPU can take anything
+    waste[LEVELS] *= large_first  # otherwise an idle GPU is taken to suit any pod
     return waste.astype(np.float32)
 
 
@@ -162,6 +178,9 @@ class _Prices:
         in_mib = sum(amount for demand, amount in gpus.items() if demand.mib) / total
         self.asks_in_mib = bool(in_mib)
         self.worth = (1 + in_mib * (self.type_mib[:, None] / mean_size - 1)).astype(np.float32)
+        # Keeping room for large pods opens more GPUs. That pays only if some GPUs are too small for them.
+        least_mib = int(self.type_mib.min(where=self.type_mib > 0, initial=_MOST))
+        self.large_first = in_mib if any(demand.mib > least_mib for demand in mix) else 0
 
         cpu = sum(count * demand.resources.cpu_milli for demand, count in mix.items())
         memory = sum(count * demand.resources.memory_mib for demand, count in mix.items())
@@ -169,18 +188,15 @@ class _Prices:
             total / _HEADROOM / used if used else None for used in (cpu, memory)
         )
         wanted, smallest_mib = self._wanted(gpus, table)
-        self._pressure = wanted / total * self._capacity.sum() / np.maximum(self._capacity, 1)
+        self._pressure = wanted / max(total, 1) * self._capacity.sum() / np.maximum(self._capacity, 1)
         # A gap too small for any of the pods that are limited to its model is not scarce.
         from_level = smallest_mib.take(self.type_model) * np.int64(LEVELS) // np.maximum(self.type_mib, 1)
         self.is_wanted = np.arange(LEVELS + 1) >= from_level[:, None]
 
-        large: defaultdict[tuple[int, int, int], float] = defaultdict(float)
-        for demand, amount in gpus.items():
-            if demand.gpu_count > 1 and demand.portion == 1:
-                large[demand.gpu_count, demand.resources.cpu_milli, demand.resources.memory_mib] += amount
-        commonest = sorted(large.items(), key=lambda entry: -entry[1])[:_LARGE_SHAPES]
-        self._large = np.array([shape for shape, _ in commonest], np.int64).reshape(-1, 3).T[:, :, None]
-        self._large_share = np.array([amount / total for _, amount in commonest])
+        large = _large_shapes({demand: amount / total for demand, amount in gpus.items()}, table)
+        shapes = [[min(amount, _MOST) for amount in shape] for shape, _ in large]
+        self._large = np.array(shapes, np.int32).reshape(-1, 3).T[:, :, None]
+        self._large_share = np.array([share for _, share in large])
 
     def spoilt(self, table: Table, demand: Demand) -> NDArray[np.float64]:
         """A charge for using up one of the last nodes that could take a pod with several whole GPUs."""
@@ -190,9 +206,9 @@ class _Prices:
         idle, wants = table.idle_gpus, demand.resources
         fits = (idle >= count) & (table.cpu_milli >= cpu) & (table.memory_mib >= memory)
         still_fits = (
-            (idle >= count + demand.gpu_count)
-            & (table.cpu_milli >= cpu + wants.cpu_milli)
-            & (table.memory_mib >= memory + wants.memory_mib)
+            (idle - demand.gpu_count >= count)
+            & (table.cpu_milli - wants.cpu_milli >= cpu)
+            & (table.memory_mib - wants.memory_mib >= memory)
         )
         expected = self._large_share * idle.sum()
         scarcity = np.minimum(expected / np.maximum(count[:, 0] * fits.sum(axis=1), 1), 1)
@@ -239,7 +255,26 @@ class _Prices:
                 smallest[usable > 0] = np.minimum(smallest[usable > 0], least_mib)
         if any_selective:
             return wanted + _PRIOR_GPUS * exists / exists.sum(), np.zeros_like(smallest)
+        if exists.sum() > 1:
+            wanted += _FIRST_PRIOR_GPUS * exists / exists.sum()
         return wanted, smallest
+
+
+def _large_shapes(shares: dict[Demand, float], table: Table) -> list[tuple[tuple[int, int, int], float]]:
+    """The GPUs, CPU and memory of the commonest pods with several whole GPUs, and their shares of demand.
+
+    The largest are so rare that the mix often has none, and by the time that one comes its nodes are spent.
+    So where there are such pods at all, one is assumed that needs all of the roomiest node.
+    """
+    large: defaultdict[tuple[int, int, int], float] = defaultdict(float)
+    for demand, share in shares.items():
+        if demand.gpu_count > 1 and demand.portion == 1:
+            large[demand.gpu_count, demand.resources.cpu_milli, demand.resources.memory_mib] += share
+    shapes = sorted(large.items(), key=lambda entry: -entry[1])[: _LARGE_SHAPES - 1]
+    if shapes and (gpus := int(table.idle_gpus.max())) > 1:
+        column = np.where(table.idle_gpus == gpus, table.cpu_milli, -1).argmax()
+        shapes.append(((gpus, int(table.cpu_milli[column]), int(table.memory_mib[column])), _UNSEEN_SHARE))
+    return shapes
 
 
 def _by_model(table: Table, per_node: Ints) -> NDArray[np.float64]:

@@ -12,7 +12,7 @@ from gpuslice.core.state.wiring import Wiring
 
 # Costs are in GPUs, as the scorer's are.
 _PER_IDLE_PEER = np.float32(2**-17)  # so little that it only breaks ties
-_PER_UNLINKED_GPU = 4  # more than any gap is worth
+_PER_UNLINKED_GPU = 40  # more than any gap is worth, even to pods that ask in MiB
 _PER_UNLINKED_GPU_IF_SPREAD = 1  # less than to join a replica
 
 

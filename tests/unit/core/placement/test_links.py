@@ -96,6 +96,16 @@ def test_linked_gpus_on_another_node_beat_a_tighter_fit_that_has_no_link():
     assert place(placer, on_each(0.5, 2)) == ("a", (0, 2))
 
 
+def test_linked_gpus_beat_a_tighter_fit_for_a_size_in_mib_too():
+    nodes = [wired([(0, 1), (2, 3)], 4, name) for name in "ab"]
+    charges = [used(index, GI * (9, 16)[index % 2], name="a") for index in range(4)]
+    placer = placer_of([*nodes, node("small", [8 * GI])], charges)
+    placer.catch_up(0)
+    for _ in range(64):
+        placer.observe(request(sized(app="15Gi")), Resources(), None)
+    assert place(placer, sized(app="7Gi") | {keys.GPU_COUNT: "2"}) == ("b", (0, 1))
+
+
 def test_more_links_win_among_sets_that_are_all_linked():
     gpus = linked("n", 4, [(0, 1, 2, 3)], links=1)
     gpus[1]["nvlinks"]["GPU-n-3"] = gpus[3]["nvlinks"]["GPU-n-1"] = 2

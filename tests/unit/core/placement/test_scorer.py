@@ -5,6 +5,7 @@ from msgspec import structs
 
 from gpuslice.core.placement.expected_waste import WINDOW, expected_waste
 from gpuslice.core.placement.scorer import Demand
+from gpuslice.core.placement.table import LEVELS
 from gpuslice.core.state.claim import Resources
 from gpuslice_extender.state import SchedulerState
 from gpuslice_extender.verbs.filter import filter_nodes
@@ -73,6 +74,52 @@ def test_the_last_node_with_the_cpu_for_a_large_pod_is_kept_for_one():
     for _ in range(64):
         placer.observe(request({"gpuslice.dev/whole-gpus": "8"}), Resources(100_000, GI), None)
     assert place(placer, portion(0.5), hungry).startswith("GPU-usual")
+
+
+def test_the_roomiest_node_is_kept_for_a_larger_pod_than_any_so_far():
+    rich = structs.replace(node("rich", [16 * GI] * 8), free=Resources(128_000, 256 * GI))
+    placer = taught(placer_of([rich, *(node(f"usual{n}", [16 * GI] * 8) for n in range(100))]), portion(0.5))
+    hungry = Resources(30_000, GI)
+    assert place(placer, portion(0.5), hungry).startswith("GPU-rich")
+    for _ in range(64):
+        placer.observe(request({"gpuslice.dev/whole-gpus": "2"}), Resources(16_000, GI), None)
+    assert place(placer, portion(0.5), hungry).startswith("GPU-usual")
+
+
+def test_the_first_pods_do_not_use_up_a_model_that_nobody_has_asked_for_yet():
+    placer = placer_of(
+        [node("a", [{"model": "A"}] * 2), node("b", [{"model": "B"}] * 4)], [used(0, 16 * GI, name="a")]
+    )
+    placer.catch_up(0)
+    placer.observe(request(portion(0.9)), SOME_CPU, None)
+    assert place(placer, portion(0.9)).startswith("GPU-b")
+
+
+def test_a_small_size_goes_where_it_keeps_no_larger_pod_out():
+    nodes = [
+        node(f"g{gib}", [{"model": str(gib), "totalMiB": gib * GI, "usableMiB": gib * GI}] * 4)
+        for gib in (22, 45, 80)
+    ]
+    placer = placer_of(nodes)
+    placer.catch_up(0)
+    for gib in [4, 8, 16, 20, 40, 70] * 8:
+        placer.observe(request(sized(app=f"{gib}Gi")), SOME_CPU, None)
+    # 70Gi still fits beside it. On the smallest GPU it would take the place of 16Gi or 20Gi.
+    assert place(placer, sized(app="8Gi")).startswith("GPU-g80")
+    assert place(placer, sized(app="20Gi")).startswith("GPU-g22")
+
+
+def test_small_sizes_share_a_gpu_while_every_gpu_is_large_enough_for_every_pod():
+    placer = placer_of([node(gpus=[16 * GI] * 2)], [used(0, 10 * GI)])
+    placer.catch_up(0)
+    for gib in (4, 6):
+        placer.observe(request(sized(app=f"{gib}Gi")), SOME_CPU, None)
+    assert place(placer, sized(app="4Gi")) == "GPU-n-0"
+
+
+def test_a_small_size_in_mib_fills_a_gap_only_in_part():
+    waste = expected_waste([100] * 10 + [800] * 10 + [LEVELS + 1] * 20, large_first=1)
+    assert waste[[50, 100, 800, 1000]] == pytest.approx([0.05, 0.075, 0.4, 0.55], abs=0.01)
 
 
 @pytest.fixture
