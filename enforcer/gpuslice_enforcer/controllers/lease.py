@@ -6,6 +6,7 @@ then writes nothing, not even when it leaves. If the younger one fails, the olde
 
 import asyncio
 import time
+from functools import cached_property
 
 from gpuslice.kube import clock
 from gpuslice.kube.api import JSON_PATCH, Api, ApiError, ignoring, leases_path
@@ -23,16 +24,22 @@ class NodeLease:
         self._api = api
         self._leases = leases_path(node.namespace)
         self._path = f"{self._leases}/{node.name}"
-        self._holder = f"{_HOLDER_PREFIX}{int(api.clock() * 1e9)}"  # so that a younger holder sorts later
+        self._started_at = time.monotonic()
         self._renewed_at: float | None = None
         self._seen = Lease()
         self._seen_at = 0.0
         self._lost = False  # since our last renewal, it was ended, deleted or renewed by another
         self.watch = watch_one(self._leases, node.name, Lease, self._put, after_batch=changed.set)
 
+    @cached_property
+    def _holder(self) -> str:
+        """A younger one sorts later. It is first needed once a reply has set the clock."""
+        started = self._api.clock() - (time.monotonic() - self._started_at)
+        return f"{_HOLDER_PREFIX}{int(started * 1e9)}"
+
     @property
     def held_by_another(self) -> bool:
-        return self._seen.spec.holder_identity != self._holder and self._live()
+        return self._live() and self._seen.spec.holder_identity != self._holder
 
     @property
     def superseded(self) -> bool:

@@ -1,0 +1,25 @@
+"""The node's Lease goes by the API server's clock."""
+
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
+from gpuslice.kube.clock import seconds_of, stamp
+from gpuslice.kube.records import Lease, Metadata
+from gpuslice.kube.records.cluster import LeaseSpec
+from gpuslice_enforcer.controllers.lease import NodeLease
+from gpuslice_enforcer.state.node import NodeState
+
+NOON = 1_800_000_000
+
+
+async def test_an_enforcer_that_starts_with_a_slow_clock_takes_over_at_once_and_renews_with_the_true_time():
+    api = Mock(clock=lambda: NOON - 600, patch=AsyncMock())
+    lease = NodeLease(api, NodeState("n", "gpuslice"), 40, asyncio.Event())
+    assert (lease.held_by_another, lease.superseded) == (False, False)
+
+    api.clock = lambda: NOON  # the reply that lists the Lease sets it
+    lease.watch.put(Lease(spec=LeaseSpec(f"gpuslice-enforcer@{(NOON - 60) * 10**9}", 40, stamp(NOON - 1))))
+    assert (lease.held_by_another, lease.superseded) == (True, False)
+
+    await lease.keep(Metadata("n"))
+    assert seconds_of(api.patch.call_args.args[1]["spec"]["renewTime"]) == NOON
