@@ -12,7 +12,8 @@ from tests.unit.advice.scene import REQUIRED, Scene
 from tests.unit.extender.rig import gi
 from tests.virtual_time import in_virtual_time
 
-SEEDS = range(int(os.environ.get("GPUSLICE_FUZZ_EXAMPLES", "0")) or 300)
+# With too few scenes, some kinds of remedy never come up.
+SEEDS = range(max(int(os.environ.get("GPUSLICE_FUZZ_EXAMPLES", "0")), 300))
 TAINT = {"key": "team", "effect": "NoSchedule"}
 TWO_GPUS = {"gpu-fraction-num-devices": "2"}
 LINKED = TWO_GPUS | {keys.NVLINK: "required"}
