@@ -83,6 +83,8 @@ def _report(settings: Settings, figures: Figures) -> str:
         "Groups started": f"{counts['groups']:,}",
         "Pods that started after GPUs were held for them": f"{counts['held']:,}",
         "Evictions for another team, judged against a guarantee": f"{counts['above a guarantee']:,}",
+        "Moves judged": f"{counts['moved']:,}",
+        "Evictions judged against a disruption budget": f"{counts['under a budget']:,}",
         "Changes to pods judged": f"{counts['changes']:,}",
         "After each round's last fault, all that fits ran in": ", ".join(
             f"{seconds:.0f} s" for seconds in figures.settling_seconds

@@ -8,16 +8,20 @@ import contextlib
 import json
 import random
 import signal
+import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
 from gpuslice.lab.api import path_of
+from gpuslice.lab.chaos.clocks import CLOCK_SECONDS
 from gpuslice.lab.chaos.containers import REPAIR_SECONDS
 from gpuslice.lab.chaos.rules import is_holder
 from gpuslice.lab.chaos.stage import RealPart, Stage
 from gpuslice.lab.chaos.states import is_leaving
 from gpuslice.lab.checker import has_finished
+from gpuslice.lab.controlplane.handmade_nodes import LEASES
 from gpuslice.lab.errors import InvariantError
 from gpuslice.lab.processes.workspace import Process
 from gpuslice.lab.proxies.api_server import Proxy, Rule
@@ -29,6 +33,8 @@ _BINDINGS = ("POST", "/binding")
 # The extender gives a Binding up after 4 s, and counts on its landing within 7 s or never.
 _LONGEST_DELAY_SECONDS = 4.5
 _SECONDS_TO_LOSE_THE_LEASE = 14
+_SECONDS_TO_GIVE_UP_A_CALL = 9
+_SKEWS_SECONDS = (-600, -90, -5, 5, 90, 600)
 
 
 def kill_the_leader(stage: Stage, rng: random.Random) -> None:
@@ -50,10 +56,61 @@ def freeze_the_leader(stage: Stage, rng: random.Random) -> None:
         leader.send_signal(signal.SIGCONT)
 
 
+def cut_the_leader_off(stage: Stage, rng: random.Random) -> None:
+    """From the API server, until the standby has taken over. The other programs still reach it."""
+    leader = stage.leader()
+    [standby] = set(stage.replicas) - {leader}
+    with stage.extender_proxies[stage.replicas.index(leader)].cut_off():
+        stage.crew.until(standby.leads, "the standby to take over from a leader that is cut off")
+        if stage.crew.until(lambda: [leader.leads()], f"{leader.name} to answer") == [True]:
+            raise InvariantError([f"{leader.name} is cut off from the API server, and both replicas lead"])
+        stage.crew.sleep(rng.uniform(0, 2))
+
+
+def part_the_replicas(stage: Stage, rng: random.Random) -> None:
+    """Both still reach the API server. Only a standby forwards, so its kube-scheduler must be at work."""
+    links, resets = [replica.link for replica in stage.replicas if replica.link], rng.random() < 0.3
+    leader, before = stage.leader(), sum(link.stopped for link in links)
+    assert leader.scheduler
+
+    def has_struck() -> bool:
+        """Or another fault has made the standby the leader, which forwards nothing."""
+        others = (replica for replica in stage.replicas if replica is not leader)
+        return sum(link.stopped for link in links) > before or any(each.leads() for each in others)
+
+    with stage.schedulers_stay, contextlib.ExitStack() as stack:
+        for link in links:
+            stack.enter_context(link.cut(resets=resets))
+        with stage.down(leader.scheduler):
+            leader.scheduler.stop()
+            stage.crew.until(has_struck, "a call to be forwarded")
+        stage.crew.sleep(rng.choice((1, 3, _SECONDS_TO_GIVE_UP_A_CALL)))
+
+
+def skew_the_replicas(stage: Stage, rng: random.Random) -> None:
+    """One clock jumps ahead and one behind, and then they trade places. They stay so until the next time."""
+    seconds = rng.choice(_SKEWS_SECONDS)
+    for sign in (1, -1):
+        stage.skews[0].seconds.value, stage.skews[1].seconds.value = sign * seconds, -sign * seconds
+        _wait_for_bindings(stage, f"pods to be bound by replicas whose clocks are {abs(seconds)} s out")
+
+
+def skew_the_enforcer(stage: Stage, rng: random.Random) -> None:
+    """Its clock stays so until the next time."""
+    real, since = busy_node(stage), time.time()
+    real.skew.seconds.value = seconds = rng.choice(_SKEWS_SECONDS)
+
+    def is_renewed() -> bool:
+        renewed_at = stage.lab.api.get(f"{LEASES}/{real.node.name}")["spec"]["renewTime"]
+        return since < datetime.fromisoformat(renewed_at).timestamp() < time.time() + CLOCK_SECONDS
+
+    stage.crew.until(is_renewed, f"an enforcer whose clock is {seconds:+} s out to renew with the true time")
+
+
 def restart_kube_scheduler(stage: Stage, rng: random.Random) -> None:
     """Both, since either may be the active one."""
     end = rng.choices((Process.stop, Process.kill), (3, 1))[0]
-    with contextlib.ExitStack() as stack:
+    with stage.schedulers_stay, contextlib.ExitStack() as stack:
         for scheduler in stage.schedulers:
             stack.enter_context(stage.down(scheduler))
             end(scheduler)
@@ -204,6 +261,13 @@ def hang_mps(stage: Stage, _: random.Random) -> None:
         real.node.driver.set_mps_server("Ready")
 
 
+def _wait_for_bindings(stage: Stage, what: str) -> None:
+    """Over longer than a Binding that was already under way can take."""
+    stage.crew.sleep(_LONGEST_DELAY_SECONDS)
+    before = stage.history.counts["bound"]
+    stage.crew.until(lambda: stage.history.counts["bound"] > before, what)
+
+
 def _discarded(stage: Stage, path: str) -> bool:
     stage.lab.api.discard(path, None)
     return True
@@ -255,12 +319,17 @@ class Kind(NamedTuple):
     weight: int  # those that stop placement for long are rare, or few pods would be placed
 
 
-NODE = "node"
+OF_THE_NODE = NODE, NODE_CLOCK = "node", "node's clock"
+# In this order they wait least for something to hit. The slices that the last ones end are slow to come back.
 KINDS = (
-    Kind("kill the leader", kill_the_leader, "replicas", 3),
+    Kind("part the replicas", part_the_replicas, "replicas", 3),
     Kind("freeze the leader", freeze_the_leader, "replicas", 4),
+    Kind("cut the leader off", cut_the_leader_off, "replicas", 2),
+    Kind("kill the leader", kill_the_leader, "replicas", 3),
     Kind("stop the leader", stop_the_leader, "replicas", 2),
     Kind("restart kube-scheduler", restart_kube_scheduler, "schedulers", 4),
+    Kind("skew the replicas' clocks", skew_the_replicas, "clocks", 5),
+    Kind("skew the enforcer's clock", skew_the_enforcer, NODE_CLOCK, 3),
     Kind("restart the API server", restart_the_api_server, "API server", 3),
     Kind("cut watches", partial(end_watches, Proxy.cut_watches), "watches", 12),
     Kind("expire watches", partial(end_watches, Proxy.expire_watches), "watches", 12),
@@ -268,21 +337,21 @@ KINDS = (
     Kind("answer 500", partial(answer, 500), "calls", 8),
     Kind("delay bindings", delay_bindings, "Bindings", 11),
     Kind("drop replies to bindings", drop_replies_to_bindings, "Bindings", 11),
+    Kind("delete a holder", delete_a_holder, NODE, 4),
+    Kind("lose limits", lose_limits, NODE, 2),
     Kind("restart the enforcer", restart_the_enforcer, NODE, 4),
     Kind("restart containerd", restart_containerd, NODE, 3),
+    Kind("fail driver calls", fail_driver_calls, NODE, 4),
+    Kind("raise Xids", raise_xids, NODE, 2),
+    Kind("hang MPS", hang_mps, NODE, 2),
+    Kind("restart MPS", restart_mps, NODE, 2),
     Kind("restart the kubelet", restart_the_kubelet, NODE, 3),
     Kind("reboot the node", reboot_the_node, NODE, 2),
-    Kind("delete a holder", delete_a_holder, NODE, 4),
-    Kind("fail driver calls", fail_driver_calls, NODE, 4),
-    Kind("lose limits", lose_limits, NODE, 2),
-    Kind("raise Xids", raise_xids, NODE, 2),
-    Kind("restart MPS", restart_mps, NODE, 2),
-    Kind("hang MPS", hang_mps, NODE, 2),
 )
 
 
-def draw(rng: random.Random, count: int, *, real_node: bool) -> list[Kind]:
+def draw(rng: random.Random, count: int, *, real_node: bool, shuffled: bool) -> list[Kind]:
     """Every kind once, if the count allows, and the rest by weight."""
-    kinds = [kind for kind in KINDS if real_node or kind.lane != NODE]
+    kinds = [kind for kind in KINDS if real_node or kind.lane not in OF_THE_NODE]
     more = rng.choices(kinds, [kind.weight for kind in kinds], k=max(count - len(kinds), 0))
-    return rng.sample(kinds + more, count)
+    return rng.sample(kinds + more, count) if shuffled else (kinds + more)[:count]

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from gpuslice.lab.api import Json
-from gpuslice.lab.chaos import groups
+from gpuslice.lab.chaos import groups, moves
 from gpuslice.lab.node.images import WORKLOAD_IMAGE
 
 NAMESPACES = ("research", "serving", "students")
 HAND_MADE = {"gpuslice.test/kind": "hand-made"}
 REAL = {"gpuslice.test/kind": "real"}
+SCATTERED = {"gpuslice.test/kind": "scattered"}
 LARGE = {"gpuslice.test/gpus": "large"}
 RATIONED, QUOTA_GIB = NAMESPACES[-1], 100
 # Its pods have one priority, so any that is evicted goes for another team, and tests the guarantee.
@@ -19,6 +20,7 @@ TRAINING, TRAINING_MAX_GIB = "training", 140
 
 POLICY: Json = {
     "borrowing": {"returnAfterSeconds": 1},
+    "defrag": {"enabled": True},
     "pools": [{"name": "large", "nodeSelector": LARGE}],
     "classes": [
         {"name": "notebook", "size": "3Gi", "limit": "6Gi"},
@@ -63,6 +65,10 @@ def pod(name: str, namespace: str, annotations: dict[str, str], selector: dict[s
     }
 
 
+def sized(gib: int) -> dict[str, str]:
+    return {"nvidia.com/container.app.gpu-memory.request": f"{gib}Gi"}
+
+
 def for_hand_made_nodes(rng: random.Random) -> Iterator[Life]:
     for number in itertools.count():
         body = pod(f"pod-{number}", rng.choice(NAMESPACES), _request(rng), HAND_MADE)
@@ -104,12 +110,24 @@ def in_groups(rng: random.Random) -> Iterator[Life]:
     """Some go alone, and some groups never get their last member."""
     for number in itertools.count():
         size, gib = rng.choice((1, 1, 2, 3, 4)), rng.choice((4, 8, 12, 20))
-        annotations = {"nvidia.com/container.app.gpu-memory.request": f"{gib}Gi"}
+        annotations = sized(gib)
         if size > 1:
             annotations |= {groups.NAME: f"job-{number}", groups.SIZE: str(size + (rng.random() < 0.1))}
         life = rng.uniform(5, 25), rng.uniform(2, 8), rng.choice(_ENDINGS)
         for member in range(size):
             yield Life(pod(f"job-{number}-{member}", TRAINING, dict(annotations), HAND_MADE), *life)
+
+
+def replicated(rng: random.Random) -> Iterator[Json]:
+    """Templates. They are small, so that there is often somewhere to move them to."""
+    for number in itertools.count():
+        annotations = sized(rng.choice((1, 2, 4)))
+        if number % 4 == 3:
+            annotations[moves.DO_NOT_DISRUPT] = "true"
+        body = pod(f"service-{number}", rng.choice(NAMESPACES[:2]), annotations, HAND_MADE)
+        if number % 4 == 2:
+            body["spec"]["priorityClassName"] = "high"
+        yield body
 
 
 def for_the_real_node(rng: random.Random) -> Iterator[Life]:
@@ -119,14 +137,19 @@ def for_the_real_node(rng: random.Random) -> Iterator[Life]:
         seconds = rng.uniform(1, 6) if whole else rng.choice((2, 4, 8, 16, 30))
         body = pod(f"real-{number}", rng.choice(NAMESPACES), {} if whole else _request(rng), REAL)
         [container] = body["spec"]["containers"]
-        if number % 5 == 0:  # so that the faults of MPS soon have something to hit
-            body["metadata"]["annotations"] |= _capped(rng)
         if whole:
             container["resources"] = {"limits": {"nvidia.com/gpu": "1"}}
         if ending == "finished":
             body["spec"]["restartPolicy"] = "Never"
             container |= _container("app", round(seconds))
         yield Life(body, rng.uniform(20, 60), seconds, ending)
+
+
+def with_ceilings(rng: random.Random) -> Iterator[Life]:
+    """For the real node, so that its faults soon have something to hit. No quota keeps these waiting."""
+    for number in itertools.count():
+        body = pod(f"capped-{number}", "default", sized(1) | _capped(rng), REAL)
+        yield Life(body, 60, rng.uniform(60, 120), rng.choice(("deleted", "forced")))
 
 
 def _container(name: str, seconds: int = 86400) -> Json:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gpuslice.lab import checker
 from gpuslice.lab.api import Json
 from gpuslice.lab.chaos import groups, holds
+from gpuslice.lab.chaos.moves import replica_set_of
 from gpuslice.lab.chaos.states import outranks
 from gpuslice.lab.chaos.teams import Teams
 from gpuslice.lab.checker import Assigned, has_finished, name_of
@@ -97,7 +98,7 @@ class Rules:
 
     def _first_fit(self, pod: Json, bound: Sequence[Json]) -> Json | None:
         asks = self._asks(pod)
-        staying = [o for o in bound if not outranks(pod, o) or self.teams.may_protect(o, against=pod)]
+        staying = [other for other in bound if not self._must_yield(other, to=pod)]
         for name in (name for name in self._nodes if self._may_use(pod, name)):
             here = [other for other in staying if other["spec"]["nodeName"] == name]
             uuids = [uuid for where, uuid in self._usable if where == name]
@@ -110,6 +111,10 @@ class Rules:
                 if len(empty & gpus_of(placed)) <= spare and not any(problems):
                     return placed
         return None
+
+    def _must_yield(self, pod: Json, *, to: Json) -> bool:
+        """Unless a guarantee or a disruption budget may protect it."""
+        return outranks(to, pod) and not (self.teams.may_protect(pod, against=to) or replica_set_of(pod))
 
     def _asks(self, pod: Json) -> dict[str, Ask]:
         annotations, asks = _annotations(pod), {}

@@ -2,13 +2,23 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpuslice.lab.chaos.clocks import Skew
 from gpuslice.lab.chaos.containers import ContainerHistory
 from gpuslice.lab.chaos.crew import Crew
 from gpuslice.lab.chaos.history import PodHistory
-from gpuslice.lab.chaos.pods import HAND_MADE, LARGE, NAMESPACES, POLICY, PRIORITIES, REAL, TRAINING
+from gpuslice.lab.chaos.pods import (
+    HAND_MADE,
+    LARGE,
+    NAMESPACES,
+    POLICY,
+    PRIORITIES,
+    REAL,
+    SCATTERED,
+    TRAINING,
+)
 from gpuslice.lab.chaos.rules import Rules
 from gpuslice.lab.cluster import Lab
 from gpuslice.lab.controlplane.credentials import ENFORCER
@@ -23,6 +33,8 @@ from gpuslice.lab.standin.driver.model import Backend
 _HAND_MADE_NODES = (16384, 16384, 24576, 24576, 40960, 40960)
 _RESERVED_MIB = 451
 REAL_GPUS = (16384,) * 3
+SCATTERED_GPUS = (16384,) * 4
+_LEASE_SECONDS = 40  # an enforcer's
 
 
 @dataclass
@@ -30,6 +42,7 @@ class RealPart:
     node: RealNode
     enforcer: Service
     history: ContainerHistory
+    skew: Skew
 
 
 class Stage:
@@ -42,8 +55,10 @@ class Stage:
         self.crew = crew
         self.real: RealPart | None = None
         self.api_server_stays = threading.Lock()
+        self.schedulers_stay = threading.Lock()
         self.extender_proxies = [lab.start_proxy(), lab.start_proxy()]
         self.proxies: list[Proxy] = list(self.extender_proxies)
+        self.skews = [Skew(proxy.kubeconfig) for proxy in self.extender_proxies]
         self.hand_made_nodes: dict[str, int] = {}  # with the number of GPUs
         self._service = deployment.service
         self._down: set[Process] = set()  # on purpose
@@ -51,12 +66,13 @@ class Stage:
 
         self._add_policy()
         for number, size in enumerate(_HAND_MADE_NODES):
-            self.hand_made_nodes[f"node-{number}"] = 4
             labels = HAND_MADE | (LARGE if size == max(_HAND_MADE_NODES) else {})
-            self.lab.add_node(f"node-{number}", [size] * 4, reserved_mib=_RESERVED_MIB, labels=labels)
+            self._add_node(f"node-{number}", [size] * 4, labels)
+        self._add_node("scattered", SCATTERED_GPUS, SCATTERED)
+        self.lab.plane.start_controllers("replicaset", "disruption")
         real = self.crew.start(lambda: self._start_real_node(backend, slack_seconds)) if backend else None
-        self._replicas = deployment.start(*(proxy.kubeconfig for proxy in self.extender_proxies))
-        self.schedulers = [replica.start_scheduler(wait=False) for replica in self._replicas]
+        self.replicas = deployment.start(*(proxy.kubeconfig for proxy in self.extender_proxies), linked=True)
+        self.schedulers = [replica.start_scheduler(wait=False) for replica in self.replicas]
         self.crew.until(lambda: real is None or self.real, "the real node")
         self.rules = Rules(self.lab.api.items("/api/v1/nodes"), POLICY)
         self.history = PodHistory(self.rules)
@@ -65,7 +81,7 @@ class Stage:
         self.crew.repeat(0.5, self._supervise)
 
     def leader(self) -> Replica:
-        return self.crew.until(lambda: next(filter(Replica.leads, self._replicas), None), "a replica to lead")
+        return self.crew.until(lambda: next(filter(Replica.leads, self.replicas), None), "a replica to lead")
 
     @contextlib.contextmanager
     def down(self, process: Process) -> Iterator[None]:
@@ -90,7 +106,7 @@ class Stage:
                 yield f"{process.name} logged a traceback{rest[:3000]}"
 
     def _services(self) -> list[Process]:
-        return [*self._replicas, *([self.real.enforcer] if self.real else [])]
+        return [*self.replicas, *([self.real.enforcer] if self.real else [])]
 
     def _supervise(self) -> None:
         with self._supervising:
@@ -99,6 +115,10 @@ class Stage:
             for process in set(self._services()) - self._down:
                 if not process.running:
                     raise InvariantError([f"{process.name} exited with status {process.returncode}"])
+
+    def _add_node(self, name: str, gpus: Sequence[int], labels: dict[str, str]) -> None:
+        self.hand_made_nodes[name] = len(gpus)
+        self.lab.add_node(name, gpus, reserved_mib=_RESERVED_MIB, labels=labels, lease_seconds=_LEASE_SECONDS)
 
     def _add_policy(self) -> None:
         api = self.lab.api
@@ -116,9 +136,10 @@ class Stage:
         )
         self.lab.api.patch(node.path, {"metadata": {"labels": REAL}})
         self.proxies.append(proxy := self.lab.start_proxy(ENFORCER))
+        skew = Skew(proxy.kubeconfig)
         enforcer = node.start_enforcer(["--xid-seconds=3"], kubeconfig=proxy.kubeconfig, wait=False)
         node.start_device_plugin()
         enforcer.wait_until_ready()
         history = ContainerHistory(node.driver, slack_seconds)
         self.crew.repeat(0.5, history.look)
-        self.real = RealPart(node, enforcer, history)
+        self.real = RealPart(node, enforcer, history, skew)

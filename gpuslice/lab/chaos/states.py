@@ -20,3 +20,9 @@ def outranks(pod: Json, other: Json) -> bool:
     """Whether the pod may have the other evicted."""
     may_preempt = pod["spec"].get("preemptionPolicy") != "Never"
     return bool(may_preempt and pod["spec"].get("priority", 0) > other["spec"].get("priority", 0))
+
+
+def is_ready(pod: Json) -> bool:
+    """Whether a disruption budget counts it."""
+    conditions = pod["status"].get("conditions", ())
+    return is_running(pod) and any((c.get("type"), c.get("status")) == ("Ready", "True") for c in conditions)

@@ -1,4 +1,4 @@
-"""Plays the pods' owners, and the kubelet and enforcer of the hand-made nodes."""
+"""Plays the pods' owners, the garbage collector, and the kubelet and enforcer of the hand-made nodes."""
 
 import contextlib
 import threading
@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from gpuslice.lab.api import Api, Json, path_of
 from gpuslice.lab.chaos.crew import Crew
 from gpuslice.lab.chaos.history import PodHistory
+from gpuslice.lab.chaos.moves import replica_set_of
 from gpuslice.lab.chaos.pods import REAL, Life
 from gpuslice.lab.chaos.rules import RESIZE, is_holder
-from gpuslice.lab.chaos.states import is_leaving
+from gpuslice.lab.chaos.states import is_leaving, is_ready, is_running
 from gpuslice.lab.checker import has_finished
 from gpuslice.lab.errors import ApiError
 
 _SECONDS_TO_END = 0.3  # that a deleted pod takes on a hand-made node
 _SECONDS_TO_RESIZE = 0.1
+_STRATEGIC_MERGE = "application/strategic-merge-patch+json"
 _RESIZING = "gpuslice.dev/resizing-from."
 
 
@@ -27,6 +29,7 @@ class Stream:
     lives: Iterator[Life]
     per_second: float
     most_at_once: int  # which bounds the backlog after an outage
+    pace: float = 1  # of that clock, at most
     now: float = 0
 
 
@@ -61,7 +64,7 @@ class Workload:
                         self.created += 1
                         alive += 1
                 stream.now += 1 / stream.per_second
-                due = max(due + 1 / stream.per_second, time.monotonic() - 2)
+                due = max(due + 1 / (stream.per_second * stream.pace), time.monotonic() - 2)
 
         self._crew.repeat(0.2, arrive)  # so they come a few at a time, and race for room
 
@@ -74,16 +77,26 @@ class Workload:
         with self._creating:
             pass
 
-    def create(self, body: Json) -> None:
+    def create(self, body: Json, collection: str = "") -> None:
+        """It is a pod, unless a `collection` is named."""
+
         def exists() -> bool:
             try:
-                self._api.create(path_of(body).rpartition("/")[0], body)
+                self._api.create(collection or path_of(body).rpartition("/")[0], body)
             except ApiError as error:
                 if error.status != 409:  # an earlier try landed
                     raise
             return True
 
         self._crew.until(exists, f"the API server to accept {body['metadata']['name']}")
+
+    def discard(self, *paths: str) -> None:
+        def are_deleted() -> bool:
+            for path in paths:
+                self._api.discard(path)
+            return True
+
+        self._crew.until(are_deleted, f"the API server to delete {paths[0]}")
 
     def _tend(self) -> None:
         for pod in self._history.pods():
@@ -98,6 +111,8 @@ class Workload:
                 return False
             self._api.discard(path, grace=0)
             return True
+        if owner := replica_set_of(pod):
+            return self._act_on_replica(pod, owner)
         if not is_real and (
             applied := [key for key in meta.get("annotations", ()) if key.startswith(_RESIZING)]
         ):
@@ -127,6 +142,17 @@ class Workload:
         if not is_real:
             with contextlib.suppress(ApiError):  # it was evicted meanwhile
                 self._api.patch(f"{path}/status", {"status": {"phase": "Succeeded"}})
+                return True
+        return False
+
+    def _act_on_replica(self, pod: Json, owner: str) -> bool:
+        if owner in self._history.moves.retired:
+            self._api.discard(path_of(pod))
+            return True
+        if is_running(pod) and not is_ready(pod):  # only then does its disruption budget protect it
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+            with contextlib.suppress(ApiError):  # it was evicted meanwhile
+                self._api.request("PATCH", f"{path_of(pod)}/status", {"status": status}, _STRATEGIC_MERGE)
                 return True
         return False
 

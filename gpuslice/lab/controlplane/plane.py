@@ -69,6 +69,10 @@ class ControlPlane:
         if controllers:
             self._controller_manager().start()
 
+    def start_controllers(self, *names: str) -> Process:
+        """For a control plane that was started with none."""
+        return self._controller_manager(controllers=",".join(names)).start()
+
     def writes(self, user: str) -> list[Write]:
         with self._audit_log.open("rb") as log:
             log.seek(self._audit_offset)
@@ -148,7 +152,7 @@ class ControlPlane:
         except (OSError, ApiError):
             return False
 
-    def _controller_manager(self) -> Process:
+    def _controller_manager(self, **options: str) -> Process:
         command: list[str | Path] = [
             self.programs / "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
@@ -157,7 +161,7 @@ class ControlPlane:
             "--leader-elect=false",
             "--kube-api-qps=1000",
             "--kube-api-burst=1000",
-            *_flags(self._controller_options()),
+            *_flags(self._controller_options() | options),
         ]
         return Process(self.workspace, "kube-controller-manager", command)
 

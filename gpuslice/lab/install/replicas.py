@@ -18,6 +18,7 @@ from gpuslice.lab.controlplane.services import (
     remove_webhook,
 )
 from gpuslice.lab.processes.workspace import Command, Process
+from gpuslice.lab.proxies.link import Link
 from gpuslice.lab.proxies.services import ServiceProxy
 from gpuslice.lab.waiting import wait_for
 
@@ -31,13 +32,15 @@ _SCHEDULER_TERMS = {"leaseDuration": "12s", "renewDeadline": "8s", "retryPeriod"
 
 
 class Replica(Extender):
-    def __init__(self, lab: Lab, args: Command, kubeconfig: Path | None) -> None:
+    def __init__(self, lab: Lab, args: Command, kubeconfig: Path | None, *, linked: bool = False) -> None:
+        """If `linked`, the other replicas reach this one through its `link`."""
         self.scheduler: Process | None = None
         probe_port, self.tls_port = lab.workspace.free_port(), lab.workspace.free_port()
+        self.link = Link(lab.workspace.free_port(), self.tls_port) if linked else None
         addresses = [
             f"--probe-listen=127.0.0.1:{probe_port}",
             f"--tls-listen=127.0.0.1:{self.tls_port}",
-            f"--advertise=[127.0.0.1]:{self.tls_port}",
+            f"--advertise=[127.0.0.1]:{self.link.port if self.link else self.tls_port}",
         ]
         super().__init__(lab.plane, [*addresses, *args], kubeconfig, webhook=True, probe_port=probe_port)
 
@@ -95,9 +98,11 @@ class Deployment:
         self._lab = lab
         self._replicas: list[Replica] = []
 
-    def start(self, *kubeconfigs: Path | None, args: Command = SELF_MANAGED) -> list[Replica]:
+    def start(
+        self, *kubeconfigs: Path | None, args: Command = SELF_MANAGED, linked: bool = False
+    ) -> list[Replica]:
         """Start one replica for each kubeconfig, all at once. With None it has the lab's usual one."""
-        started = [Replica(self._lab, args, kubeconfig).start(wait=False) for kubeconfig in kubeconfigs]
+        started = [Replica(self._lab, args, each, linked=linked).start(wait=False) for each in kubeconfigs]
         self._replicas += started
         for replica in started:
             replica.wait_until_ready()
@@ -110,6 +115,8 @@ class Deployment:
 
     def close(self) -> None:
         self.service.stop()
+        for link in filter(None, (replica.link for replica in self._replicas)):
+            link.stop()
 
     def admits(self) -> bool:
         return admission(self._lab.plane) == "prepared"

@@ -24,6 +24,7 @@ Command = Sequence[str | Path]
 class Workspace:
     def __init__(self) -> None:
         self.processes: list[Process] = []
+        self.env: dict[str, str] = {}  # for the processes that are made from now on
         self._counters: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
         self._ports = Ports()
         self.free_port = self._ports.take
@@ -81,7 +82,7 @@ class Process:
         self._command = command
         self._ready = ready
         # Nothing in a lab has a public certificate, and loading the authorities is a tenth of Python's start.
-        self._env = {**os.environ, "SSL_CERT_FILE": os.devnull, **(env or {})}
+        self._env = {**os.environ, "SSL_CERT_FILE": os.devnull, **workspace.env, **(env or {})}
         self._child: subprocess.Popen[bytes] | None = None
         workspace.processes.append(self)
 

@@ -30,7 +30,7 @@ _CONNECT_SECONDS = 3
 class Rule(contextlib.AbstractContextManager["Rule"]):
     """One fault. It lasts for `times` requests, until `release`, or until its `with` block ends."""
 
-    action: Literal["hold", "hold-reply", "answer", "drop-reply"]
+    action: Literal["hold", "hold-reply", "answer", "drop-reply", "lose"]
     method: str
     pattern: str
     times: int | None
@@ -82,6 +82,10 @@ class Proxy:
     def drop_reply(self, method: str, pattern: str, times: int | None = None) -> Rule:
         """Forward requests, then hang up instead of replying."""
         return self._add(Rule("drop-reply", method, pattern, times))
+
+    def cut_off(self) -> Rule:
+        """Like a network that loses every packet: no request arrives, and open watches fall silent."""
+        return self._add(Rule("lose", "*", "", None))
 
     def pause_watches(self, pattern: str = "") -> None:
         self._paused = pattern
@@ -151,8 +155,10 @@ class Proxy:
             rule.requests.append(request.path_qs)
             if rule.action == "answer":
                 return web.json_response(_failure(rule.status, "Injected"), status=rule.status)
-            if rule.action == "hold":
+            if rule.action in ("hold", "lose"):
                 await _until(lambda: rule.released)
+            if rule.action == "lose":
+                return _hang_up(request)
         headers = {name: request.headers[name] for name in FORWARDED_HEADERS if name in request.headers}
         try:
             async with self._upstream.request(
@@ -169,6 +175,11 @@ class Proxy:
         except (aiohttp.ClientError, OSError):
             return _hang_up(request)
 
+    def _is_silent(self, watch: web.BaseRequest) -> bool:
+        if self._paused is not None and re.search(self._paused, watch.path_qs):
+            return True
+        return any(rule.action == "lose" and not rule.released for rule in self._rules)
+
     async def _watch(self, request: web.BaseRequest, reply: aiohttp.ClientResponse) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": reply.content_type})
 
@@ -177,7 +188,7 @@ class Proxy:
             async for chunk in reply.content.iter_any():
                 # Whole lines only, so that an injected error never lands inside an event.
                 events, newline, partial = (partial + chunk).rpartition(b"\n")
-                await _until(lambda: self._paused is None or not re.search(self._paused, request.path_qs))
+                await _until(lambda: not self._is_silent(request))
                 await response.write(events + newline)
 
         await response.prepare(request)

@@ -8,6 +8,7 @@ import contextlib
 import socket
 import sys
 import threading
+from collections.abc import Callable
 
 
 def endpoint(text: str) -> tuple[socket.socket, str | tuple[str, int]]:
@@ -24,19 +25,21 @@ def serve(listener: socket.socket, target: str) -> None:
         threading.Thread(target=carry, args=(listener.accept()[0], target)).start()
 
 
-def carry(client: socket.socket, target: str) -> None:
+def carry(client: socket.socket, target: str, gate: Callable[[], None] = lambda: None) -> None:
+    """`gate` is called before each piece is passed on. It can wait, or raise OSError to hang up."""
     server, address = endpoint(target)
     with client, server, contextlib.suppress(OSError):
         server.connect(address)
-        replies = threading.Thread(target=copy, args=(server, client))
+        replies = threading.Thread(target=copy, args=(server, client, gate))
         replies.start()
-        copy(client, server)
+        copy(client, server, gate)
         replies.join()
 
 
-def copy(source: socket.socket, sink: socket.socket) -> None:
+def copy(source: socket.socket, sink: socket.socket, gate: Callable[[], None]) -> None:
     with contextlib.suppress(OSError):
         while data := source.recv(1 << 16):
+            gate()
             sink.sendall(data)
     with contextlib.suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
