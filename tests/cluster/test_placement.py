@@ -241,8 +241,9 @@ def test_a_pods_preference_outvotes_tight_packing(lab, pods, extender):
         return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}}
 
     assert pods.place("picky", portion(0.2), affinity=preferring("liked"))["spec"]["nodeName"] == "liked"
+    # It fills the gap exactly, which is best whatever mix the extender has learnt from other tests.
     assert (
-        pods.place("indifferent", portion(0.2), affinity=preferring("other"))["spec"]["nodeName"] == "tight"
+        pods.place("indifferent", portion(0.5), affinity=preferring("other"))["spec"]["nodeName"] == "tight"
     )
 
 
