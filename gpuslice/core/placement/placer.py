@@ -181,10 +181,11 @@ class Placer:
         Holds behind it are left out: each is booked on top of the pods that it waits for.
         """
         node, held = self.table.node(claim.node), claim.gpus
-        others = self.promised.values() if self.near_bounds(applicant) else node.claims
+        near = self.near_bounds(applicant)
+        others = self.promised.values() if near else node.claims
         going = [*self.own(claim.uid), *gone, *(other for other in others if _is_behind(other, claim))]
         node = node.without({other.uid for other in going})
-        bounds = self.near_bounds(applicant, going)
+        bounds = self.near_bounds(applicant, going) if near else UNBOUNDED
         request, terms = applicant.case(self.policy, node.traits.pool, node.model, bounds)
         assignment = Packing([gpu for gpu in node.gpus if gpu.uuid in held], request, terms).run()
         return (

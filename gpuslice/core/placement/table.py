@@ -27,7 +27,6 @@ Mask: TypeAlias = NDArray[np.bool_]
 LEVELS = 1000
 NO_MODE = 0
 MODE_CODES = {None: NO_MODE, ComputeMode.TIME_SLICING: 1, ComputeMode.SM_SHARING: 2}
-_OTHER_CODE = {ComputeMode.TIME_SLICING: 2, ComputeMode.SM_SHARING: 1}
 UNKNOWN_NODE = 0  # the column that stands for every node that the ledger does not know
 
 _NO_SLOT = (0,) * 12
@@ -195,7 +194,8 @@ class Table:
         return bool(self.offered(offer)[self._columns.get(name, UNKNOWN_NODE)]) and name in self._columns
 
     def takes_mode(self, mode: ComputeMode) -> Mask:
-        return np.asarray(self.mode != _OTHER_CODE[mode])
+        (other,) = (code for each, code in MODE_CODES.items() if each not in (None, mode))
+        return np.asarray(self.mode != other)
 
     def of_namespace(self, namespace: str) -> Mask:
         return np.asarray(self.namespace == tag(namespace))
