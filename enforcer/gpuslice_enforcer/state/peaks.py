@@ -9,6 +9,7 @@ from gpuslice_enforcer.state.containers import Tenant, Tenants
 from gpuslice_enforcer.state.node import PodFacts
 
 _SECONDS_FOR_THE_STATUS = 120  # to show how a container ended
+_MOST_ENDED = 4096
 _TELLING_SHARE = 0.5  # of the limit. One large allocation can fail well below it
 
 
@@ -23,10 +24,12 @@ class Peaks:
         self._by_id: dict[str, _Peak] = {}
 
     def note(self, tenants: Tenants) -> None:
-        now = time.monotonic()
-        self._by_id = {key: peak for key, peak in self._by_id.items() if now < peak.until}
+        """It writes every slice in every round, for which a TTLCache is too slow."""
+        now, earlier = time.monotonic(), self._by_id
+        ended = [key for key, peak in earlier.items() if key not in tenants.by_id and now < peak.until]
+        self._by_id = {key: earlier[key] for key in ended[-_MOST_ENDED:]}
         for key, tenant in tenants.by_id.items():
-            before = self._by_id[key].used_bytes if key in self._by_id else 0
+            before = earlier[key].used_bytes if key in earlier else 0
             used_bytes = max([before, *tenant.used_bytes.values()])
             self._by_id[key] = _Peak(tenant, used_bytes, now + _SECONDS_FOR_THE_STATUS)
 

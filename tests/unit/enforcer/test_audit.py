@@ -24,6 +24,7 @@ from gpuslice_enforcer.controllers.usage import Usage
 from gpuslice_enforcer.host import cgroups, dmem
 from gpuslice_enforcer.host.limits import Limits
 from gpuslice_enforcer.host.nvml import NO_LIMIT, Device, DriverError, Limit
+from gpuslice_enforcer.state import peaks
 from gpuslice_enforcer.state.containers import Process, Tenant, Tenants
 from gpuslice_enforcer.state.node import NodeState, Survey
 from tests.virtual_time import in_virtual_time
@@ -273,3 +274,17 @@ async def test_a_container_that_fails_near_its_limit_has_its_peak_told_once(
     await scene.rounds(2)
     message = "Container app: it failed after using up to 1984Mi of GPU memory, with a limit of 2048Mi."
     assert scene.events == [("p", "GpuMemoryPeak", message)] * is_told
+
+
+def test_only_the_containers_that_ended_first_have_their_peaks_forgotten(scene, monkeypatch):
+    monkeypatch.setattr(peaks, "_MOST_ENDED", 2)
+    kept, names = peaks.Peaks(), ("running", "first", "second", "third")
+    for name in names:
+        scene.run(name, used=2 * GI)
+        kept.note(scene.tenants)
+    scene.tenants.by_id["running"].used_bytes = {GPU: 0}
+    for name in names[1:]:
+        scene.tenants.remove(name)
+        kept.note(scene.tenants)
+    told = kept.take_failed({"uid": Mock(failed_container_ids=names)})
+    assert [tenant.process.pod.name for tenant, _ in told] == ["running", "second", "third"]
