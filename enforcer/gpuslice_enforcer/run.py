@@ -88,7 +88,7 @@ class _Enforcer:
         )
         self._plugin = Plugin(node, tenants, Injector(node, mps, router), limits)
         self._auditor = Auditor(api, node, tenants, limits, mps, settings.evictor)
-        self._faults = FaultWatcher(node, settings.xid_seconds, self._news, node.clock)
+        self._faults = FaultWatcher(node, settings.xid_seconds, self._news)
         self._resizer = Resizer(node, tenants, limits)
         self._pod_reporter = PodReporter(api, node, tenants, settings.lease_seconds)
         self._mps_auditor = MpsAuditor(node, tenants, mps, self._auditor)

@@ -6,9 +6,7 @@ No event says that a GPU has recovered. One that needs a reset stays closed beca
 import asyncio
 import contextlib
 import logging
-import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from gpuslice.core.request import keys
@@ -28,7 +26,6 @@ class FaultWatcher:
     node: NodeState
     quiet_seconds: float
     news: asyncio.Event  # set when the inventory must be written at once
-    clock: Callable[[], float] = time.time  # wall time, because the next enforcer reads it
     counts: Counter[tuple[str, int]] = field(default_factory=Counter)  # by GPU and Xid
     _events: HealthEvents = field(default_factory=HealthEvents)
     _faults: dict[str, Fault] = field(default_factory=dict)
@@ -47,7 +44,7 @@ class FaultWatcher:
         self.counts[uuid, xid] += 1
         if xid not in FATAL:
             return
-        now, last = int(self.clock()), self._faults.get(uuid)
+        now, last = int(self.node.clock()), self._faults.get(uuid)
         if last is None or now - last.at >= min(_SECONDS_PER_FAULT, self.quiet_seconds / 2):
             log.error("%s takes no slices, because of Xid %d: %s", uuid, xid, FATAL[xid])
             self._faults[uuid] = Fault(xid=xid, at=now)
@@ -59,7 +56,7 @@ class FaultWatcher:
         """The survey, with what events have told of each GPU."""
         for uuid, fault in list(self._faults.items()):
             device = survey.devices.get(uuid)
-            if self.clock() >= fault.at + self.quiet_seconds and device and not device.problem:
+            if self.node.clock() >= fault.at + self.quiet_seconds and device and not device.problem:
                 log.info("%s has recovered from Xid %d", uuid, fault.xid)
                 del self._faults[uuid]
         return replace(survey, devices={uuid: self._mark(each) for uuid, each in survey.devices.items()})

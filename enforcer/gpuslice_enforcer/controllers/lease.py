@@ -22,6 +22,7 @@ class NodeLease:
     def __init__(self, api: Api, node: NodeState, seconds: int, changed: asyncio.Event) -> None:
         self.seconds = seconds
         self._api = api
+        self._node = node
         self._leases = leases_path(node.namespace)
         self._path = f"{self._leases}/{node.name}"
         self._started_at = time.monotonic()
@@ -34,7 +35,7 @@ class NodeLease:
     @cached_property
     def _holder(self) -> str:
         """A younger one sorts later. It is first needed once a reply has set the clock."""
-        started = self._api.clock() - (time.monotonic() - self._started_at)
+        started = self._node.clock() - (time.monotonic() - self._started_at)
         return f"{_HOLDER_PREFIX}{int(started * 1e9)}"
 
     @property
@@ -82,7 +83,7 @@ class NodeLease:
             "spec": {
                 "holderIdentity": self._holder,
                 "leaseDurationSeconds": self.seconds,
-                "renewTime": clock.stamp(self._api.clock(), "microseconds"),
+                "renewTime": clock.stamp(self._node.clock(), "microseconds"),
             },
         }
         try:
@@ -97,4 +98,4 @@ class NodeLease:
         self._lost = self._seen.spec.holder_identity != self._holder or not self._live()
 
     def _live(self) -> bool:
-        return (self._seen.expiry or 0) > self._api.clock()
+        return (self._seen.expiry or 0) > self._node.clock()

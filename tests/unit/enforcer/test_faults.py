@@ -20,8 +20,9 @@ RESET = "the driver asks for a reset or a reboot"
 class Enforcer:
     def __init__(self, now=1000, annotations=None):
         self.now = now
-        self.node = NodeState("n", "gpuslice", metadata=Metadata("n", annotations=annotations or {}))
-        self.watcher = FaultWatcher(self.node, QUIET, asyncio.Event(), lambda: self.now)
+        metadata = Metadata("n", annotations=annotations or {})
+        self.node = NodeState("n", "gpuslice", clock=lambda: self.now, metadata=metadata)
+        self.watcher = FaultWatcher(self.node, QUIET, asyncio.Event())
         self.survey()
         self.watcher.inherit()
 

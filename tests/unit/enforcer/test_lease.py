@@ -13,11 +13,11 @@ NOON = 1_800_000_000
 
 
 async def test_an_enforcer_that_starts_with_a_slow_clock_takes_over_at_once_and_renews_with_the_true_time():
-    api = Mock(clock=lambda: NOON - 600, patch=AsyncMock())
-    lease = NodeLease(api, NodeState("n", "gpuslice"), 40, asyncio.Event())
+    api, node = Mock(patch=AsyncMock()), NodeState("n", "gpuslice", clock=lambda: NOON - 600)
+    lease = NodeLease(api, node, 40, asyncio.Event())
     assert (lease.held_by_another, lease.superseded) == (False, False)
 
-    api.clock = lambda: NOON  # the reply that lists the Lease sets it
+    node.clock = lambda: NOON  # the reply that lists the Lease sets it
     lease.watch.put(Lease(spec=LeaseSpec(f"gpuslice-enforcer@{(NOON - 60) * 10**9}", 40, stamp(NOON - 1))))
     assert (lease.held_by_another, lease.superseded) == (True, False)
 
