@@ -35,6 +35,7 @@ class Surveyor:
     driver_directory: Path | None = None
     _proven: set[str] = field(default_factory=set)  # GPUs that passed the probe
     _links_age: int = 0  # in surveys
+    _kubelet_is_silent: bool = False
 
     def take(self, last: Survey) -> Survey:
         try:
@@ -45,10 +46,7 @@ class Surveyor:
                 log.error("the NVIDIA driver does not answer: %s", error)
             mps = MpsState("the NVIDIA driver does not answer")
             return Survey(taken_at=time.monotonic(), problem=str(error), offers=last.offers, mps=mps)
-        node = self.node
-        offers = kubelet.read_offers(
-            self.kubelet_socket, node.namespace, node.holder_namespace, last.offers, devices
-        )
+        offers = self._ask_kubelet(devices, last.offers)
         if any(map(_lacks_size, devices)):
             devices, missing = self._sized_by_label(devices)
         survey = Survey(
@@ -59,7 +57,7 @@ class Surveyor:
             offers=offers,
             mps=self._look_at_mps(version),
         )
-        if node.inventory_only:
+        if self.node.inventory_only:
             return survey
         if missing and missing != last.missing:
             log.warning("this node cannot enforce memory limits: %s", missing)
@@ -73,6 +71,22 @@ class Surveyor:
             toolkit=toolkit.read(),
             host_driver=find_driver(self.driver_directory) if self.driver_directory else None,
         )
+
+    def _ask_kubelet(self, devices: Sequence[Device], last: kubelet.Offers) -> kubelet.Offers:
+        """A kubelet that is restarting has not given its GPUs up, so silence changes nothing."""
+        node, socket = self.node, self.kubelet_socket
+        try:
+            offers = kubelet.read_offers(socket, node.namespace, node.holder_namespace, last, devices)
+        except kubelet.KubeletError as error:
+            if not self._kubelet_is_silent:
+                fix = "If this lasts, check the chart's nodes.kubeletDirectory, or --kubelet-socket"
+                log.warning("the kubelet does not list its GPUs at %s: %s. %s", socket, error, fix)
+            self._kubelet_is_silent = True
+            return last
+        if self._kubelet_is_silent:
+            log.info("the kubelet lists its GPUs again")
+        self._kubelet_is_silent = False
+        return offers
 
     def _links(self, devices: Sequence[Device], last: Survey) -> dict[str, dict[str, int]]:
         def states(some: Iterable[Device]) -> set[tuple[str, bool]]:

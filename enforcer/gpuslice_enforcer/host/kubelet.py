@@ -21,6 +21,10 @@ _PAUSE_PODS = (keys.HOLDER_PREFIX, keys.PLACEHOLDER_PREFIX)
 _PROPER_NAME = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|nvidia[0-9]+")
 
 
+class KubeletError(Exception):
+    """The kubelet gave no answer."""
+
+
 class Grant(NamedTuple):
     """A GPU that the kubelet has given to a container."""
 
@@ -51,7 +55,7 @@ class _Offer(NamedTuple):
 def read_offers(
     socket: Path, namespace: str, holder_namespace: str | None, last: Offers, gpus: Sequence[Device]
 ) -> Offers:
-    """This blocks. A kubelet that is restarting has not given its GPUs up, so silence changes nothing."""
+    """This blocks, and may raise KubeletError."""
     options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"unix:{socket}", options) as channel:
 
@@ -62,8 +66,8 @@ def read_offers(
         try:
             advertised = AllocatableResponse.FromString(call("GetAllocatableResources"))
             listing = ListResponse.FromString(call("List"))
-        except grpc.RpcError:
-            return last
+        except grpc.RpcError as error:
+            raise KubeletError(error.details()) from error
     return interpret(advertised, listing, namespace, holder_namespace, last, gpus)
 
 

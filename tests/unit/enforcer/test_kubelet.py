@@ -1,8 +1,14 @@
-"""What the ids of each device plugin mean."""
+"""What the ids of each device plugin mean, and what happens while the kubelet is silent."""
 
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
+
+import grpc
 import pytest
 
 from gpuslice.core.state.inventory import KubeletState
+from gpuslice_enforcer.controllers.survey import Surveyor
 from gpuslice_enforcer.host.kubelet import Grant, Offers, interpret
 from gpuslice_enforcer.host.nvml import Device
 from gpuslice_enforcer.proto.podresources_pb2 import AllocatableResponse, Devices, ListResponse
@@ -68,3 +74,26 @@ def test_a_container_is_granted_its_part_of_a_replicated_gpu():
         listing.pods.add(namespace=namespace, name="p").containers.add(name="app", devices=devices)
     found = interpret(advertised, listing, "gpuslice", "kai", Offers(), GPUS)
     assert found.grants == (Grant("ml", "p", "app", UUID, 0.5),)
+
+
+def test_a_silent_kubelet_changes_nothing_and_is_logged_once_for_each_outage(tmp_path, monkeypatch, caplog):
+    def answer(_request, context):
+        return b"" if is_up else context.abort(grpc.StatusCode.UNAVAILABLE, "it is restarting")
+
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    methods = dict.fromkeys(("GetAllocatableResources", "List"), grpc.unary_unary_rpc_method_handler(answer))
+    service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    server.add_insecure_port("unix:kubelet.sock")
+    server.start()
+    node, driver = NodeState("n", "gpuslice", inventory_only=True), Mock(survey=lambda: ("615", []))
+    surveyor = Surveyor(node, driver, Mock(), Mock(), Path("kubelet.sock"), ())
+    last = Survey(offers=offers("nvidia.com/gpu", UUID))
+    caplog.set_level("INFO", "gpuslice_enforcer")
+    try:
+        for is_up in False, False, True, True, False:
+            assert surveyor.take(last).offers == (Offers() if is_up else last.offers)
+    finally:
+        server.stop(None).wait()
+    assert [record.levelname for record in caplog.records] == ["WARNING", "INFO", "WARNING"]
+    assert "at kubelet.sock: it is restarting" in caplog.messages[0]
