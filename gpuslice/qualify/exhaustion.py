@@ -1,4 +1,4 @@
-"""The exhaustion experiment: does the limit hold, and does borrowed memory go back to its owner?"""
+"""The exhaustion experiment: does the limit hold, and does burst memory go back to its owner?"""
 
 import itertools
 
@@ -90,16 +90,16 @@ def longest_pause(reports: list[Progress], attempt: Tried) -> float:
 async def burst(runs: Runs, mode: ComputeMode) -> Burst:
     usable = runs.subject.usable_mib
     quarter = usable // 4 // 256 * 256
-    borrows = Part("borrower", ("hold", str(3 * quarter)), Slice(mode, quarter, usable))
+    bursts = Part("bursting container", ("hold", str(3 * quarter)), Slice(mode, quarter, usable))
     owns = Part("owner", ("hold", str(2 * quarter)), Slice(mode, usable - quarter, usable - quarter))
     outcome = Burst(mode=mode, borrower_request_mib=quarter, owner_asked_mib=2 * quarter)
     try:
         async with runs.run(mode, "bursting and reclaim", needs_limits=True):
-            borrower = await runs.start(borrows)
-            outcome.borrower_granted_mib = (await borrower.first(Ready)).granted_mib
+            burster = await runs.start(bursts)
+            outcome.borrower_granted_mib = (await burster.first(Ready)).granted_mib
             owner = await runs.start(owns)
             owned = (await owner.first(Ready)).granted_mib
-            if harm := await borrower.harm():
+            if harm := await burster.harm():
                 outcome.borrower_ended_by = harm.problem.reason
             outcome.owner_granted_mib = owned
     except Stopped as stop:

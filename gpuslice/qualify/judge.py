@@ -125,7 +125,7 @@ def _exhaustion(
             yield path, f"{path} is held at {format_mib(report.settings.limit_mib)}", finding
     if needs.reclaim:
         burst = next(each for each in report.bursts if each.mode is mode)
-        yield "reclaim", "borrowed memory is reclaimed", reclaimed(burst)
+        yield "reclaim", "burst memory is reclaimed", reclaimed(burst)
     if needs.resize:
         resize = next((each for each in report.resizes if each.mode is mode), None)
         yield (
@@ -168,17 +168,17 @@ def held(outcome: Exhaustion, control: Exhaustion, limit_mib: int, needs: Exhaus
 def reclaimed(burst: Burst) -> Finding:
     if burst.problem:
         return Finding(burst.problem.verdict, burst.problem.reason)
-    borrowed = format_mib(max(0, burst.borrower_granted_mib - burst.borrower_request_mib))
+    excess = format_mib(max(0, burst.borrower_granted_mib - burst.borrower_request_mib))
     owned, asked = format_mib(burst.owner_granted_mib), format_mib(burst.owner_asked_mib)
     if burst.borrower_granted_mib <= burst.borrower_request_mib:
-        return Finding(FAIL, "the borrower could not pass its request")
+        return Finding(FAIL, "the bursting container could not pass its request")
     if burst.owner_granted_mib < burst.owner_asked_mib:
-        return Finding(FAIL, f"{borrowed} was borrowed, and its owner got only {owned} of {asked}")
+        return Finding(FAIL, f"it burst by {excess}, and the owner got only {owned} of {asked}")
     if not burst.borrower_ended_by:
         return Finding(NOT_MEASURED, "both got their memory, so nothing had to be reclaimed")
     if _EVICTED not in burst.borrower_ended_by:
         return Finding(NOT_MEASURED, f"MPS did not take the memory back: {burst.borrower_ended_by}")
-    return Finding(PASS, f"{borrowed} was borrowed, and its owner got all of {asked}")
+    return Finding(PASS, f"it burst by {excess}, and the owner got all of {asked}")
 
 
 def grew(resize: Resize) -> Finding:

@@ -188,7 +188,7 @@ class Machine:
             if state.problem:
                 lack = state.problem if shutil.which(COMMAND) else f"{COMMAND} is not on the PATH"
                 self._mps_problem = f"there is no MPS server: {lack}"
-                self.notes.append(f"Nothing can reclaim borrowed memory, because {self._mps_problem}.")
+                self.notes.append(f"Nothing can reclaim burst memory, because {self._mps_problem}.")
             elif state.legacy:
                 self.legacy_mps = True
                 self.notes.append(f"This driver has no MPS v3. Under sm-sharing, {LEGACY_MPS_CAVEAT}.")

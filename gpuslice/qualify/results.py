@@ -113,7 +113,10 @@ class Resize(_Model):
 
 
 class Burst(_Model):
-    """A borrower goes past its request, and then the owner of that memory asks for it."""
+    """A container bursts past its request, and then the owner of that memory asks for it.
+
+    Stored reports call the bursting container the borrower.
+    """
 
     mode: ComputeMode
     borrower_request_mib: int = 0

@@ -6,7 +6,7 @@ classes:
     exhaustion:
       maxOverhead: 1Gi
 
-  # Jobs that queue for a GPU, and may borrow idle memory.
+  # Jobs that queue for a GPU, and may burst into idle memory.
   batch:
     exhaustion:
       reclaim: true

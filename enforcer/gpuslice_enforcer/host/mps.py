@@ -26,7 +26,7 @@ _OUR_NAMESPACE = re.compile(r"gs[0-9a-f]{12}")
 @dataclass(frozen=True)
 class MpsState:
     problem: str | None = None  # why the shared server would take no client
-    accounts_memory: bool = False  # so the daemon can end a borrower for a neighbour's sake
+    accounts_memory: bool = False  # so the daemon can end a bursting client for a neighbour's sake
     legacy: bool = False
 
 

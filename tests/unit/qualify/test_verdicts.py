@@ -324,18 +324,18 @@ def test_the_neighbour_must_work_on_past_the_attempt_without_an_error():
 
 
 @pytest.mark.parametrize(
-    ("borrowed", "owned", "ended_by", "verdict"),
+    ("granted", "owned", "ended_by", "verdict"),
     [
-        (12, 8, "the borrower failed: CUDA_ERROR_MPS_CLIENT_TERMINATED from cuMemAlloc", "pass"),
-        (12, 8, "the borrower exited with status 139", "not measured"),
+        (12, 8, "the bursting container failed: CUDA_ERROR_MPS_CLIENT_TERMINATED from cuMemAlloc", "pass"),
+        (12, 8, "the bursting container exited with status 139", "not measured"),
         (4, 8, None, "fail"),
         (12, 3, None, "fail"),
         (12, 8, None, "not measured"),
     ],
 )
-def test_reclaim_passes_only_if_memory_was_borrowed_and_taken_back(borrowed, owned, ended_by, verdict):
+def test_reclaim_passes_only_if_burst_memory_was_taken_back(granted, owned, ended_by, verdict):
     asked = {"mode": "sm-sharing", "borrower_request_mib": 4, "owner_asked_mib": 8}
-    burst = Burst(**asked, borrower_granted_mib=borrowed, owner_granted_mib=owned, borrower_ended_by=ended_by)
+    burst = Burst(**asked, borrower_granted_mib=granted, owner_granted_mib=owned, borrower_ended_by=ended_by)
     assert reclaimed(burst).verdict == verdict
 
 
