@@ -77,9 +77,8 @@ class Facts:
     privileged_trial: DetailedPod | Refused | Unseen | None = None
     sliced_trial: DetailedPod | Refused | Unseen | None = None
 
-    sliced_pods: list[DetailedPod] | Unseen = field(
-        default_factory=list
-    )  # of the scheduler that has the extender
+    # Of the scheduler that has the extender.
+    sliced_pods: list[DetailedPod] | Unseen = field(default_factory=list)
     control_plane_schedulers: list[DetailedPod] | Unseen = field(default_factory=list)
 
     @property

@@ -18,6 +18,7 @@ from gpuslice.qualify.results import (
     Exhaustion,
     Experiment,
     Fault,
+    Problem,
     Report,
     Resize,
     Timing,
@@ -42,6 +43,13 @@ _EVICTED = "CUDA_ERROR_MPS_CLIENT_TERMINATED"
 class Finding(NamedTuple):
     verdict: Verdict
     found: str
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Finding":
+        return cls(problem.verdict, problem.reason)
+
+
+_NOT_TRIED = Finding(NOT_MEASURED, "not tried")
 
 
 class _Measure(NamedTuple):
@@ -128,11 +136,7 @@ def _exhaustion(
         yield "reclaim", "burst memory is reclaimed", reclaimed(burst)
     if needs.resize:
         resize = next((each for each in report.resizes if each.mode is mode), None)
-        yield (
-            "resize",
-            "a running slice grows",
-            grew(resize) if resize else Finding(NOT_MEASURED, "not tried"),
-        )
+        yield "resize", "a running slice grows", grew(resize) if resize else _NOT_TRIED
 
 
 def held(outcome: Exhaustion, control: Exhaustion, limit_mib: int, needs: ExhaustionThresholds) -> Finding:
@@ -157,7 +161,7 @@ def held(outcome: Exhaustion, control: Exhaustion, limit_mib: int, needs: Exhaus
     if problem := outcome.problem:
         if problem.verdict is FAIL and control.problem and control.problem.verdict is FAIL:
             return Finding(NOT_MEASURED, f"it breaks on a whole GPU too: {control.problem.reason}")
-        return Finding(problem.verdict, problem.reason)
+        return Finding.of(problem)
     if not any(amounts):
         return Finding(NOT_MEASURED, "it got nothing beyond its CUDA contexts. Raise --limit")
     if not any(attempt.granted_mib > limit_mib for attempt in control.attempts):
@@ -167,7 +171,7 @@ def held(outcome: Exhaustion, control: Exhaustion, limit_mib: int, needs: Exhaus
 
 def reclaimed(burst: Burst) -> Finding:
     if burst.problem:
-        return Finding(burst.problem.verdict, burst.problem.reason)
+        return Finding.of(burst.problem)
     excess = format_mib(max(0, burst.borrower_granted_mib - burst.borrower_request_mib))
     owned, asked = format_mib(burst.owner_granted_mib), format_mib(burst.owner_asked_mib)
     if burst.borrower_granted_mib <= burst.borrower_request_mib:
@@ -184,7 +188,7 @@ def reclaimed(burst: Burst) -> Finding:
 def grew(resize: Resize) -> Finding:
     """The process must gain what its slice gained, and be held to each limit."""
     if resize.problem:
-        return Finding(resize.problem.verdict, resize.problem.reason)
+        return Finding.of(resize.problem)
     before, after = resize.granted_before_mib, resize.granted_after_mib
     for granted_mib, limit_mib in (before, resize.from_mib), (after, resize.to_mib):
         if granted_mib > limit_mib:
@@ -206,9 +210,9 @@ def _neighbours(report: Report, needs: ContentionThresholds) -> Iterator[tuple[s
 
 def capped(ceiling: Ceiling | None, most: float = math.inf) -> Finding:
     if ceiling is None:
-        return Finding(NOT_MEASURED, "not tried")
+        return _NOT_TRIED
     if ceiling.problem:
-        return Finding(ceiling.problem.verdict, ceiling.problem.reason)
+        return Finding.of(ceiling.problem)
     found = f"a ceiling of {ceiling.percent}% gave {ceiling.sms} of {ceiling.all_sms} SMs"
     if ceiling.share_of_work is not None:
         verdict = PASS if ceiling.share_of_work <= most else FAIL
@@ -220,9 +224,9 @@ def capped(ceiling: Ceiling | None, most: float = math.inf) -> Finding:
 
 def drained(drain: Drain | None) -> Finding:
     if drain is None:
-        return Finding(NOT_MEASURED, "not tried")
+        return _NOT_TRIED
     if drain.problem:
-        return Finding(drain.problem.verdict, drain.problem.reason)
+        return Finding.of(drain.problem)
     return Finding(PASS, "its neighbour carried on, and the next client started")
 
 
@@ -248,7 +252,7 @@ def _against(timings: Sequence[Timing], measure: _Measure, bound: float, least: 
     findings: list[tuple[float, Finding]] = []
     for timing in timings:
         if timing.problem:
-            findings.append((0, Finding(timing.problem.verdict, timing.problem.reason)))
+            findings.append((0, Finding.of(timing.problem)))
         elif (lost := _error_percent(timing) or 0) > measure.tail_percent:
             # The percentile falls on a request with no answer. Its wait says only when it was given up.
             findings.append((-math.inf, Finding(FAIL, f"{number(lost)}% of requests failed or were dropped")))
@@ -261,7 +265,7 @@ def _against(timings: Sequence[Timing], measure: _Measure, bound: float, least: 
             findings.append((margin, Finding(PASS if margin >= 0 else FAIL, found)))
     verdict = worst(finding.verdict for _, finding in findings)
     deciding = [each for each in findings if each[1].verdict is verdict]
-    return min(deciding)[1] if deciding else Finding(NOT_MEASURED, "not tried")
+    return min(deciding)[1] if deciding else _NOT_TRIED
 
 
 def _hardware(
@@ -271,7 +275,7 @@ def _hardware(
         speed = link.gb_per_second or 0
         finding = Finding(PASS if speed >= least else FAIL, f"{number(speed)} GB/s")
         if link.problem:
-            finding = Finding(link.problem.verdict, link.problem.reason)
+            finding = Finding.of(link.problem)
         yield "minLinkGbPerSecond", f"NVLink >= {least:g} GB/s", finding
     if needs.fault:
         fault = next(each for each in report.faults if each.mode is mode)
@@ -282,7 +286,7 @@ def contained(fault: Fault, need: str) -> Finding:
     if fault.closed_by:
         return Finding(FAIL, f"the GPU closed: {fault.closed_by}")
     if fault.problem:
-        return Finding(fault.problem.verdict, fault.problem.reason)
+        return Finding.of(fault.problem)
     fate = "carried on" if fault.neighbour_carried_on else "was ended"
     found = f"the GPU stayed open, and the neighbour {fate}"
     if need == "neighbour-carries-on" and not fault.neighbour_carried_on:

@@ -51,9 +51,9 @@ async def _measure(stage: Stage, settings: Settings, own: dict[str, Own]) -> Rep
             f"so this GPU has room for {most}. Lower --tenants"
         )
     exhausted: tuple[Mode, ...] = (WHOLE_GPU, *settings.modes) if exhausts else ()
-    burst = settings.modes if exhausts else ()
+    limited = settings.modes if exhausts else ()
     shares_sms = Experiment.CONTENTION in settings.experiments and ComputeMode.SM_SHARING in settings.modes
-    total = len(exhausted) + 2 * len(burst) + len(trials) + neighbours.RUNS * shares_sms
+    total = len(exhausted) + 2 * len(limited) + len(trials) + neighbours.RUNS * shares_sms
     numbers = itertools.count(1)
     minutes = len(trials) * (settings.warm_up_seconds + settings.seconds) / 60
     say(
@@ -63,8 +63,8 @@ async def _measure(stage: Stage, settings: Settings, own: dict[str, Own]) -> Rep
     runs = Runs(stage, subject, settings, lambda title: say(f"[{next(numbers)}/{total}] {title}"))
     timer = timing.Timer(runs, own)
     outcomes = [each for mode in exhausted for each in await exhaustion.exhaust(runs, mode)]
-    bursts = [await exhaustion.burst(runs, mode) for mode in burst]
-    resizes = [await resizing.grow(runs, mode) for mode in burst]
+    bursts = [await exhaustion.burst(runs, mode) for mode in limited]
+    resizes = [await resizing.grow(runs, mode) for mode in limited]
     timings = [each for trial in trials for each in await timer.time(trial)]
     ceiling = await neighbours.ceiling(runs) if shares_sms else None
     drain = await neighbours.drain(runs) if shares_sms else None  # last, since a failure can hang MPS

@@ -81,7 +81,7 @@ def device_plugin(subject: Subject) -> Verdicts:
     gpus = inventory.gpus if inventory else ()
     standings = {gpu.kubelet for gpu in gpus} | {each.kubelet for gpu in gpus for each in gpu.instances or ()}
     in_use = bool(standings - {KubeletState.ABSENT})
-    platform = subject.platform
+    platform, strategy = subject.platform, subject.labels.get("nvidia.com/gpu.sharing-strategy", "none")
     if isinstance(subject.facts.dra_nodes, Unseen) and not (offers or subject.has_dra):
         yield unknown(f"not checked whether DRA hands out its GPUs: {subject.facts.dra_nodes}")
     if subject.has_dra:
@@ -120,9 +120,7 @@ def device_plugin(subject: Subject) -> Verdicts:
             "GKE's own GPU sharing hands each GPU out several times, so holding one keeps nobody off it",
             "Use a node pool that has no GPU sharing strategy.",
         )
-    elif subject.labels.get("nvidia.com/gpu.sharing-strategy", "none") != "none" or any(
-        g.replicated for g in gpus
-    ):
+    elif strategy != "none" or any(gpu.replicated for gpu in gpus):
         yield fail(
             "its device plugin hands each GPU out several times, so holding one keeps nobody off it",
             "Remove the sharing section from the device plugin's configuration.",

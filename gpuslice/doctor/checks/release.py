@@ -52,7 +52,7 @@ def guards(facts: Facts, setup: Setup) -> Verdicts:
 
 
 def rights(facts: Facts, setup: Setup) -> Verdicts:
-    """A role that was copied from an earlier release lacks this one."""
+    """A ClusterRole that an admin keeps by hand may lack the right to patch pods/status."""
     setup.need_install()
     if need(facts.extender_records_holds):
         yield ok("the extender may patch pods/status, where it records the room that it holds")

@@ -7,13 +7,13 @@ from gpuslice.doctor.platforms import BOTTLEROCKET, GKE
 from gpuslice.doctor.subject import RUNTIMES, Subject
 from gpuslice.doctor.verdict import Verdict, Verdicts, fail, ok, unknown, warn
 from gpuslice.kube.records.cluster import RuntimeClass
-from gpuslice_enforcer.host.toolkit import MOUNTS_SETTING
+from gpuslice_enforcer.host.toolkit import MOUNTS_DIRECTORY, MOUNTS_SETTING
 
 _ROUTES = {
     "cdi": "CDI",
     "variable": f"CDI names in {keys.VISIBLE_DEVICES}",
     "legacy": f"UUIDs in {keys.VISIBLE_DEVICES}",
-    "mounts": "mounts in /var/run/nvidia-container-devices",
+    "mounts": f"mounts in {MOUNTS_DIRECTORY}",
     "devices": "device files and the driver's directory",
 }
 _UNCHECKED_ROUTES = (None, "0.1.0")  # the enforcers that do not read the toolkit's settings
