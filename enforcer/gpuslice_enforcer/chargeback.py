@@ -16,6 +16,8 @@ from gpuslice_enforcer.state.containers import Tenant, Tenants
 from gpuslice_enforcer.state.node import NodeState
 from gpuslice_enforcer.state.pods import Origin
 
+SLICE_LABELS = ("namespace", "pod", "container", "gpu", "sharing_mode")
+
 _SEEN = "The time of this scrape, so that the last one tells when the container ended."
 _OF_SLICES = {
     "closed_ratio": "Free memory that the pod's maxNeighbours closes to others, as a part of the GPU.",
@@ -34,6 +36,12 @@ _OF_WHOLE_GPUS = {
 }
 
 _Sample = tuple[str, Mapping[str, str], float | None]  # a figure's name, labels and value
+
+
+def slice_labels(tenant: Tenant, uuid: str) -> tuple[str, ...]:
+    """The values of SLICE_LABELS."""
+    pod = tenant.process.pod
+    return pod.namespace, pod.name, tenant.process.container, uuid, tenant.sharing.value
 
 
 def owner_labels(node: NodeState, origin: Origin) -> dict[str, str]:
@@ -72,10 +80,8 @@ class ChargebackMetrics(Collector):
         now = time.time()
         for uuid, device in self.node.survey.devices.items():
             tenants = self.tenants.on(uuid)
-            closed, card_mib = (
-                self._closed_mib(tenants, device.usable_mib or 0),
-                self.node.survey.card_mib(uuid),
-            )
+            closed = self._closed_mib(tenants, device.usable_mib or 0)
+            card_mib = self.node.survey.card_mib(uuid)
             for tenant in tenants:
                 pod, container = tenant.process.pod, tenant.process.container
                 labels = {"namespace": pod.namespace, "pod": pod.name, "container": container, "gpu": uuid}
@@ -89,8 +95,8 @@ class ChargebackMetrics(Collector):
         """The free memory, shared among the pods that allow no more neighbours. So no GPU is billed twice."""
 
         def closes(tenant: Tenant) -> bool:
-            uid, facts = tenant.process.pod.uid, self.node.pods.get(tenant.process.pod.uid)
-            most = facts.origin.max_neighbours if facts and facts.origin else None
+            uid = tenant.process.pod.uid
+            most = origin.max_neighbours if (origin := self.node.origin(uid)) else None
             return most is not None and sum(other.process.pod.uid != uid for other in tenants) >= most
 
         closers = list(filter(closes, tenants))
@@ -102,7 +108,7 @@ class ChargebackMetrics(Collector):
         is_fresh = time.monotonic() - node.survey.taken_at < self.patience
         for uid, grant in live_grants(node):
             reading = readings.get((uid, grant), UNMEASURED)
-            if origin := node.pods[uid].origin:
+            if origin := node.origin(uid):
                 reading = reading if is_fresh else Reading(peak_bytes=reading.peak_bytes)
                 yield from self._whole_gpu(uid, origin, grant, reading)
 

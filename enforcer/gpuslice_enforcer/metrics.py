@@ -8,16 +8,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpuslice.core.request.quantity import BYTES_PER_MIB
-from gpuslice_enforcer.chargeback import owner_labels
+from gpuslice_enforcer.chargeback import SLICE_LABELS, owner_labels, slice_labels
 from gpuslice_enforcer.controllers.audit import Auditor
 from gpuslice_enforcer.controllers.usage import UNMEASURED, Reading, Usage
 from gpuslice_enforcer.controllers.whole_gpus import live_grants
 from gpuslice_enforcer.host.xids import FATAL
 from gpuslice_enforcer.state.containers import Tenant, Tenants
 from gpuslice_enforcer.state.node import NodeState
-from gpuslice_enforcer.state.pods import Origin
 
-_SLICE_LABELS = ("namespace", "pod", "container", "gpu", "sharing_mode")
 _POD_LABELS = ("namespace", "pod", "uid")
 _FIGURES = {
     "memory_request_bytes": "GPU memory that the slice is charged.",
@@ -47,20 +45,21 @@ class Metrics(Collector):
 
     def _slices(self) -> Iterator[Metric]:
         gauges = {
-            name: GaugeMetricFamily(f"gpuslice_slice_{name}", description, labels=_SLICE_LABELS)
+            name: GaugeMetricFamily(f"gpuslice_slice_{name}", description, labels=SLICE_LABELS)
             for name, description in _FIGURES.items()
         }
         info = GaugeMetricFamily("gpuslice_slice_info", "Where the slice is, and whose.", labels=())
         for tenant in self.tenants:
-            pod, origin = tenant.process.pod, self._origin(tenant)
+            pod = tenant.process.pod
+            origin = self.node.origin(pod.uid)
             for uuid in tenant.slices.gpus:
-                labels = (pod.namespace, pod.name, tenant.process.container, uuid, tenant.sharing.value)
+                labels = slice_labels(tenant, uuid)
                 for name, value in self._figures(tenant, uuid).items():
                     if value is not None:
                         gauges[name].add_metric(labels, value)
                 if origin:
                     device = self.node.survey.devices.get(uuid)
-                    about = dict(zip(_SLICE_LABELS, labels, strict=True)) | {
+                    about = dict(zip(SLICE_LABELS, labels, strict=True)) | {
                         "uid": pod.uid,
                         "node": self.node.name,
                         "model": device.model if device else "",
@@ -95,11 +94,9 @@ class Metrics(Collector):
             )
             for event in ("created", "placed")
         )
-        uids = {tenant.process.pod.uid for tenant in self.tenants} | {
-            uid for uid, _ in live_grants(self.node)
-        }
-        for uid in uids & self.node.pods.keys():
-            if (origin := self.node.pods[uid].origin) and origin.created_at and origin.placed_at:
+        uids = {tenant.process.pod.uid for tenant in self.tenants}
+        for uid in uids.union(uid for uid, _ in live_grants(self.node)):
+            if (origin := self.node.origin(uid)) and origin.created_at and origin.placed_at:
                 pod = origin.namespace, origin.name, uid
                 created.add_metric(pod, origin.created_at)
                 placed.add_metric(pod, origin.placed_at)
@@ -119,10 +116,6 @@ class Metrics(Collector):
         for reason, count in self.auditor.interventions.items():
             interventions.add_metric([node.name, reason], count)
         yield from (ready, interventions)
-
-    def _origin(self, tenant: Tenant) -> Origin | None:
-        facts = self.node.pods.get(tenant.process.pod.uid)
-        return facts.origin if facts else None
 
     def _is_recent(self, moment: float) -> bool:
         return time.monotonic() - moment < self.patience

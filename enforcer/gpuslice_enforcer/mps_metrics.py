@@ -8,12 +8,11 @@ from prometheus_client.registry import Collector
 
 from gpuslice.core.request.ceiling import percent_of
 from gpuslice.core.request.types import ComputeMode
+from gpuslice_enforcer.chargeback import SLICE_LABELS, slice_labels
 from gpuslice_enforcer.controllers.drain import Drainer
 from gpuslice_enforcer.controllers.mps_audit import MpsAuditor
 from gpuslice_enforcer.state.containers import Tenants
 from gpuslice_enforcer.state.node import NodeState
-
-_SLICE_LABELS = ("namespace", "pod", "container", "gpu", "sharing_mode")
 
 
 @dataclass(eq=False)
@@ -42,23 +41,23 @@ class MpsMetrics(Collector):
         ceiling = GaugeMetricFamily(
             "gpuslice_slice_compute_ceiling_ratio",
             "The most of the GPU's SMs that the slice may use, after rounding.",
-            labels=_SLICE_LABELS,
+            labels=SLICE_LABELS,
         )
         verified = GaugeMetricFamily(
             "gpuslice_slice_compute_ceiling_verified",
             "1 if MPS has lately shown the slice's compute ceiling to be in force.",
-            labels=_SLICE_LABELS,
+            labels=SLICE_LABELS,
         )
         per_process = GaugeMetricFamily(
             "gpuslice_slice_legacy_mps",
             "1 for a slice under legacy MPS, whose limits bind each process alone.",
-            labels=_SLICE_LABELS,
+            labels=SLICE_LABELS,
         )
         is_legacy = self.node.survey.mps.legacy
         for tenant in self.tenants:
-            process, slices = tenant.process, tenant.slices
+            slices = tenant.slices
             for uuid in slices.gpus if slices.mode is ComputeMode.SM_SHARING else ():
-                labels = (process.pod.namespace, process.pod.name, process.container, uuid, tenant.sharing)
+                labels = slice_labels(tenant, uuid)
                 if slices.max_compute:
                     ceiling.add_metric(labels, percent_of(slices.max_compute) / 100)
                 if is_legacy:

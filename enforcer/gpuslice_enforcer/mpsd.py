@@ -24,7 +24,7 @@ from gpuslice.core.state.inventory import MPS_HANGS
 from gpuslice.kube import service
 from gpuslice.kube.service import Address, CannotStart, address_option, serving
 from gpuslice_enforcer.host import selinux
-from gpuslice_enforcer.host.mps import TOO_OLD, Mps
+from gpuslice_enforcer.host.mps import DEFAULT_DIRECTORY, TOO_OLD, Mps
 from gpuslice_enforcer.host.mps_canary import Canary
 from gpuslice_enforcer.host.mps_daemons import (
     COMMAND,
@@ -225,7 +225,7 @@ async def _ask_to_quit(process: Process, daemon: Daemon) -> None:
 class Settings:
     """Run NVIDIA's MPS v3 daemon with one shared server and memory accounting, and keep it running."""
 
-    mps_directory: Annotated[Path, Option(help="The MPS daemon's pipe directory.")] = Path("/run/nvidia-mps")
+    mps_directory: Annotated[Path, Option(help="The MPS daemon's pipe directory.")] = DEFAULT_DIRECTORY
     listen: Annotated[Address | None, address_option("Serve probes.")] = None
     patience: Annotated[
         float,

@@ -10,6 +10,7 @@ from typer import Option
 
 from gpuslice.kube.service import Address, address_option
 from gpuslice_enforcer.controllers.audit import Evictor
+from gpuslice_enforcer.host import mps
 from gpuslice_enforcer.nri.routes import Injection
 
 
@@ -60,7 +61,7 @@ class Settings:
         list[Path] | None,
         Option(help="Where CDI specs are. May be repeated. Default: /etc/cdi, /var/run/cdi."),
     ] = None
-    mps_directory: Annotated[Path, Option(help="The MPS daemon's pipe directory.")] = Path("/run/nvidia-mps")
+    mps_directory: Annotated[Path, Option(help="The MPS daemon's pipe directory.")] = mps.DEFAULT_DIRECTORY
     kubelet_socket: Annotated[Path, Option(help="The kubelet's pod-resources socket.")] = Path(
         "/var/lib/kubelet/pod-resources/kubelet.sock"
     )

@@ -27,7 +27,7 @@ from gpuslice.terminal.errors import Failure
 from gpuslice_enforcer.errors import Refused
 from gpuslice_enforcer.host import cgroups, dmem, mps
 from gpuslice_enforcer.host.limits import Limits
-from gpuslice_enforcer.host.mps_daemons import COMMAND, MpsError
+from gpuslice_enforcer.host.mps_daemons import COMMAND, SERVER_PROCESS, MpsError
 from gpuslice_enforcer.host.nvlinks import read_links
 from gpuslice_enforcer.host.nvml import NO_LIMIT, Device, Driver, DriverError, Limit
 from gpuslice_enforcer.host.xids import FATAL, HealthEvents
@@ -37,7 +37,6 @@ _CGROUP_PREFIX = "gpuslice-qualify"
 CGROUPS = cgroups.ROOT / f"{_CGROUP_PREFIX}-*"
 
 _JOIN_CGROUP = ("sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"')
-_NODES_MPS = Path("/run/nvidia-mps")
 _SECONDS_FOR_MPS = 20
 _SECONDS_FOR_AN_XID, _MOST_EVENTS = 1, 100
 _LONGEST_LINE = 2**24
@@ -69,7 +68,7 @@ class Machine:
         self._prefix = f"{_CGROUP_PREFIX}-{secrets.token_hex(3)}"
         self._numbers = itertools.count()
         self._started: list[_Started] = []
-        self._mps = mps.Mps(_NODES_MPS)
+        self._mps = mps.Mps(mps.DEFAULT_DIRECTORY)
         self._mps_problem: str | None = None
         self.legacy_mps = False
         self._namespace, self._has_namespace = f"qualify{secrets.token_hex(3)}", False
@@ -270,7 +269,7 @@ def _choose(devices: list[Device], wanted: str | None) -> Device:
 
 def _users(gpu: Device) -> str:
     commands = {pid: cgroups.command_of(pid) for pid in gpu.used_bytes}
-    others = (f"{name or 'process'} {pid}" for pid, name in commands.items() if name != "nvidia-cuda-mps")
+    others = (f"{name or 'process'} {pid}" for pid, name in commands.items() if name != SERVER_PROCESS)
     return ", ".join(others)
 
 

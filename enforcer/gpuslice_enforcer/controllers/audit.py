@@ -64,7 +64,7 @@ class Auditor:
         for container_id, process in list(self.tenants.unprepared.items()):
             if self.node.shares or process.borrows:
                 del self.tenants.unprepared[container_id]
-                self.stop(process, "it started while the enforcer was down, so it missed its GPU set-up")
+                self._stop(process, "it started while the enforcer was down, so it missed its GPU set-up")
 
     async def check_limits(self, usage: Usage) -> None:
         tenants, trees = list(self.tenants), list(self.tenants.trees)
@@ -133,8 +133,7 @@ class Auditor:
                 raise Refused(f"it has processes in a nested cgroup with another limit on {device.uuid}")
             return found == wanted
         except Refused as refusal:
-            drained = tenant.slices.mode is ComputeMode.SM_SHARING and self.mps.drain(cgroup)
-            self.stop(tenant.process, str(refusal), drained=drained)
+            self.drain_and_stop(tenant, str(refusal))
         except DriverError as error:
             # An unanswered question is no evidence, and is usual for a container that has just ended.
             if tenant.process.find_cgroup():
@@ -156,7 +155,13 @@ class Auditor:
         message = f"it uses {size} on {uuid}, above its limit of {limit}{outcome}. Ask for a larger slice"
         self.note(tenant.process, OVER_LIMIT, message)
 
-    def stop(self, process: Process, cause: str, *, drained: bool = False) -> None:
+    def drain_and_stop(self, tenant: Tenant, cause: str) -> None:
+        """This blocks."""
+        shares_sms = tenant.slices.mode is ComputeMode.SM_SHARING
+        drained = bool(shares_sms and tenant.cgroup and self.mps.drain(tenant.cgroup))
+        self._stop(tenant.process, cause, drained=drained)
+
+    def _stop(self, process: Process, cause: str, *, drained: bool = False) -> None:
         if process.kill() or drained:  # a drained process may have exited by itself
             self.note(process, STOPPED, f"it was stopped, because {cause}")
 

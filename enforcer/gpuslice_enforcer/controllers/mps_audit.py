@@ -97,7 +97,8 @@ class MpsAuditor:
             self.mps.v3.cap(namespace, wanted)
         except CommandFailed as failure:
             if self.mps.v3.is_ready():  # or the daemon has just ended, and the next one can be told
-                self._stop(tenant, f"its compute ceiling {was}, and could not be set to {wanted}%: {failure}")
+                cause = f"its compute ceiling {was}, and could not be set to {wanted}%: {failure}"
+                self.auditor.drain_and_stop(tenant, cause)
             return False
         self.auditor.note(tenant.process, REPAIRED, f"its compute ceiling {was}, and was set to {wanted}%")
         return True
@@ -124,14 +125,10 @@ class MpsAuditor:
 
     def _deal_with_stray(self, tenant: Tenant) -> None:
         if tenant.slices.max_compute:
-            self._stop(tenant, f"one of its processes uses the GPU outside its compute ceiling. {_ADVICE}")
+            cause = f"one of its processes uses the GPU outside its compute ceiling. {_ADVICE}"
+            self.auditor.drain_and_stop(tenant, cause)
         elif tenant not in self._told:
             self._told.add(tenant)
             loss = " and has no memory limit" if self.node.survey.mps.legacy else ""
             message = f"one of its processes did not join the MPS server, so it takes turns on the GPU{loss}"
             self.auditor.note(tenant.process, MISSED_MPS, f"{message}. {_ADVICE}")
-
-    def _stop(self, tenant: Tenant, cause: str) -> None:
-        self.auditor.stop(
-            tenant.process, cause, drained=bool(tenant.cgroup and self.mps.drain(tenant.cgroup))
-        )

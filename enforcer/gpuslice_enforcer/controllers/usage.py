@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from gpuslice.core.request.types import ComputeMode
 from gpuslice_enforcer.host import cgroups
+from gpuslice_enforcer.host.mps_daemons import SERVER_PROCESS
 from gpuslice_enforcer.host.nvml import Device, Driver
 from gpuslice_enforcer.state.containers import Tenant
 
-_MPS_SERVER = "nvidia-cuda-mps"  # as the kernel shortens it
 COMPUTE_WINDOW_SECONDS = 5
 _LONGEST_GAP_SECONDS = 60  # between measurements. The driver keeps only its latest samples of work
 
@@ -62,7 +62,7 @@ def measure(driver: Driver, devices: Iterable[Device], tenants: Iterable[Tenant]
                 pids[owner].append(pid)
                 if cgroup != owner.cgroup:
                     usage.nested.add((owner, device.uuid, cgroup))
-            elif cgroups.command_of(pid) == _MPS_SERVER:
+            elif cgroups.command_of(pid) == SERVER_PROCESS:
                 usage.mps_server_bytes[device.uuid] += size
             else:
                 usage.unmanaged_bytes[device.uuid] += size
@@ -114,7 +114,7 @@ def measure_unmanaged(devices: Iterable[Device], sliced_container_ids: Set[str],
         for pid, size in device.used_bytes.items():
             if cgroups.container_ids(pid) & sliced_container_ids:
                 continue
-            if cgroups.command_of(pid) == _MPS_SERVER:
+            if cgroups.command_of(pid) == SERVER_PROCESS:
                 usage.mps_server_bytes[device.uuid] += size
                 continue
             usage.untraced.add(pid)

@@ -15,6 +15,7 @@ from gpuslice.core.state.inventory import MPS_HANGS
 from gpuslice_enforcer.host import cgroups
 from gpuslice_enforcer.host.mps_daemons import SERVER, Daemon, LegacyDaemon, MpsError, V3Daemon
 
+DEFAULT_DIRECTORY = Path("/run/nvidia-mps")
 TOO_OLD = "its NVIDIA driver has no MPS v3, which takes r615 or later"
 # What a legacy server and its clients all have as /dev/shm. A job that filled /run would stop the runtime.
 LEGACY_SHARED_MEMORY = Path("/dev/shm/gpuslice-mps")

@@ -12,6 +12,7 @@ from pathlib import Path
 from gpuslice.core.request.quantity import parse_count, parse_number
 
 COMMAND = "nvidia-cuda-mps-control"
+SERVER_PROCESS = "nvidia-cuda-mps"  # its name, as the kernel shortens it
 SERVER, DEFAULT_NAMESPACE = "shared", "default"
 NO_COMMAND = f"{COMMAND} is not on the PATH. Give the pod NVIDIA_DRIVER_CAPABILITIES=compute,utility"
 LONGEST_SOCKET_PATH = 104  # the daemon fails without a word when a path does not fit

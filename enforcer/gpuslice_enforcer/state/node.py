@@ -163,6 +163,9 @@ class NodeState:
     def sliced_pod(self, uid: str) -> SlicedPod | None:
         return facts.sliced if (facts := self.pods.get(uid)) else None
 
+    def origin(self, uid: str) -> Origin | None:
+        return facts.origin if (facts := self.pods.get(uid)) else None
+
     def granted(self, uid: str, slices: Slices) -> Slices | None:
         """The slices with the sizes that the watch shows, if it shows the pod. Nothing else can change."""
         pod = self.sliced_pod(uid)
