@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 
 from aiohttp import web
@@ -120,37 +121,33 @@ class _Enforcer:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for watch in (*self._watches, self._lease.watch):
-                    tasks.create_task(watch.run(self._api))
-                tasks.create_task(every(1, self._report, self._news))
-                tasks.create_task(every(0, self._faults.listen))
-                if self._settings.inventory_only:
-                    tasks.create_task(every(self._settings.interval, self._take_stock, self._node.changed))
-                else:
-                    tasks.create_task(every(self._settings.interval, self._reconcile, self._node.changed))
-                    tasks.create_task(
-                        every(self._settings.interval, self._uncap, self._node.uncapped_started)
-                    )
-                    tasks.create_task(every(1, self._auditor.notify))
-                    tasks.create_task(every(self._settings.interval, self._resize, self._node.sizes_changed))
-                    tasks.create_task(every(1, self._retry_resizes))
-                    tasks.create_task(
-                        every(
-                            5,
-                            self._pod_reporter.report,
-                            self._pod_news,
-                            only_if=lambda: not self._lease.superseded,
-                        )
-                    )
-                    tasks.create_task(every(1, self._drainer.drain, self._node.stopping))
-                    tasks.create_task(every(self._settings.interval, self._audit_mps, self._for_mps_audit))
-                    tasks.create_task(self._serve_runtime())
+                for loop in self._loops():
+                    tasks.create_task(loop)
         finally:
             with contextlib.suppress(ApiError):
                 await self._reporter.leave()
 
+    def _loops(self) -> Iterator[Coroutine[None, None, None]]:
+        node, interval, lease = self._node, self._settings.interval, self._lease
+        for watch in (*self._watches, lease.watch):
+            yield watch.run(self._api)
+        yield every(1, self._report, self._news)
+        yield every(0, self._faults.listen)
+        if self._settings.inventory_only:
+            yield every(interval, self._take_stock, node.changed)
+            return
+        yield every(interval, self._reconcile, node.changed)
+        yield every(interval, self._uncap, node.uncapped_started)
+        yield every(1, self._auditor.notify)
+        yield every(interval, self._resize, node.sizes_changed)
+        yield every(1, self._retry_resizes)
+        yield every(5, self._pod_reporter.report, self._pod_news, only_if=lambda: not lease.superseded)
+        yield every(1, self._drainer.drain, node.stopping)
+        yield every(interval, self._audit_mps, self._for_mps_audit)
+        yield self._serve_runtime()
+
     async def _report(self) -> None:
-        self._faults.inherit()  # before the inventory that has them is replaced
+        self._faults.inherit()  # before the last enforcer's inventory is replaced
         await self._reporter.report()
 
     async def _audit_mps(self) -> None:
