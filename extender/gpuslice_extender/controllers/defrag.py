@@ -35,7 +35,6 @@ class Defragmenter:
     ) -> None:
         self._cluster, self._api, self._evictor = cluster, api, evictor
         self._requeuer, self._borrowing, self._dispatcher = requeuer, borrowing, dispatcher
-        self._tried = dispatcher.tried
         self._passed_over: set[str] = set()  # in this pass through a queue that is too long for one plan
         self._settled: object = None  # the inputs of the last plan, if only a change can give another
         self._pause_until = 0.0
@@ -46,9 +45,9 @@ class Defragmenter:
         now = cluster.clock()
         if not placer.policy.defrag.enabled or self._dispatcher.is_busy or now < self._pause_until:
             return
-        wanting = [
-            unit for unit in units(placer, queue, queue_order(placer, queue)) if self._is_due(unit, now)
-        ]
+        left_out = self._dispatcher.lately_tried() | self._passed_over
+        in_order = units(placer, queue, queue_order(placer, queue))
+        wanting = [unit for unit in in_order if self._is_due(unit, left_out, now)]
         rules = self._evictor.rules()
         inputs = placer.policy, placer.table.generation, queue.revision, rules.revision, len(wanting)
         if not wanting:
@@ -69,12 +68,11 @@ class Defragmenter:
         self._settled = inputs if is_final else None
         self._pause_until = cluster.clock() + max(_LEAST_PAUSE, _PAUSE_PER_SECOND * (cluster.clock() - now))
 
-    def _is_due(self, unit: Unit, now: float) -> bool:
+    def _is_due(self, unit: Unit, left_out: set[str], now: float) -> bool:
         return all(
             pod.may_preempt
             and pod.created_at + WAIT_SECONDS <= now
-            and pod.uid not in self._tried
-            and pod.uid not in self._passed_over
+            and pod.uid not in left_out
             and pod.uid not in self._borrowing.provided_for  # to borrow a GPU disturbs nobody
             and not self._cluster.placer.is_served(pod.uid)
             and pod.uid not in self._cluster.replacements.welcomed  # or two could move each other for ever
@@ -92,6 +90,5 @@ class Defragmenter:
         await self._requeuer.wake(stale)
         if await cluster.mobility.read_volumes(self._api, moving) or stale:
             return
-        self._tried.update(dict.fromkeys(pod.uid for pod in pods))
         for step in plan.steps:
             self._dispatcher.add(order_for(step, FOR_A_WAITING_POD, cluster.clock()))

@@ -32,14 +32,17 @@ class Inbox:
     def __init__(self, api: Api, namespace: str, clock: Callable[[], float]) -> None:
         self.book = OrderBook(api, namespace)
         self.orders: dict[str, Order] = {}
-        # The UIDs of the waiting pods that any leader has lately had an order for.
-        self.tried: TTLCache[str, None] = TTLCache(100_000, _SECONDS_BETWEEN_TRIES, clock)
+        # By order: the UIDs of the waiting pods that any leader has lately tried to make room for.
+        self.tries: TTLCache[str, list[str]] = TTLCache(100_000, _SECONDS_BETWEEN_TRIES, clock)
         # Readiness does not wait for it, so an extender without this right still places pods.
         self.watch = self.book.watch(self._see)
 
+    def note_try(self, key: str, order: Order) -> None:
+        self.tries[key] = [part.pod.uid for part in order.parts if part.waits]
+
     def _see(self, orders: dict[str, Order]) -> None:
         for key in orders.keys() - self.orders.keys():
-            self.tried.update({part.pod.uid: None for part in orders[key].parts if part.waits})
+            self.note_try(key, orders[key])
         self.orders = orders
 
 
@@ -58,7 +61,6 @@ class Dispatcher:
     ) -> None:
         self._cluster, self._api, self._inbox = cluster, api, inbox
         self._evictor, self._notifier, self._borrower, self._may_act = evictor, notifier, borrower, may_act
-        self.tried = inbox.tried
         self._orders: dict[str, Order] = {}
         self._written: dict[str, bytes] = {}
         cluster.replacements.awaited.clear()
@@ -68,8 +70,14 @@ class Dispatcher:
     def is_busy(self) -> bool:
         return not all(order.has_ended for order in self._orders.values())
 
+    def lately_tried(self) -> set[str]:
+        """The UIDs of the waiting pods for which nothing more may move yet."""
+        return {uid for uids in self._inbox.tries.values() for uid in uids}
+
     def add(self, order: Order) -> None:
-        self._orders[new_key(order.asked_at + len(self._orders) / 1e6)] = order
+        key = new_key(order.asked_at + len(self._orders) / 1e6)
+        self._orders[key] = order
+        self._inbox.note_try(key, order)
 
     async def dispatch(self) -> None:
         self._take_up()
@@ -82,9 +90,20 @@ class Dispatcher:
                 await self._follow(order)
             await self._store(key, order)
             if order.has_ended and order.until < self._cluster.clock():
-                await self._inbox.book.remove(key)
-                if key not in self._inbox.orders:
-                    del self._orders[key], self._written[key]
+                await self._forget(key, order)
+
+    async def _forget(self, key: str, order: Order) -> None:
+        await self._inbox.book.remove(key)
+        if key in self._inbox.orders:  # it would be taken up again
+            return
+        del self._orders[key], self._written[key]
+        # An eviction that got no answer may have landed, which the watch has shown by now.
+        if all(part.waits or (not part.evicted and self._is_running(part)) for part in order.parts):
+            self._inbox.tries.pop(key, None)
+
+    def _is_running(self, part: Part) -> bool:
+        claim = self._cluster.ledger.claim(part.pod.uid)
+        return claim is not None and claim.is_running
 
     def _take_up(self) -> None:
         for key, stored in self._inbox.orders.items():
@@ -104,8 +123,7 @@ class Dispatcher:
             if not part.waits:
                 cluster.replacements.welcomed[hold.uid] = None
             return
-        running = cluster.ledger.claim(part.pod.uid)
-        part.evicted = not (running and running.is_running)
+        part.evicted = not self._is_running(part)
         for claim in cluster.ledger.sliced_claims(part.node) if part.evicted else ():
             is_heir = claim.workload.controller == hold.workload.controller and claim.gpus == hold.gpus
             is_counted = any(each.arrived and each.arrived.uid == claim.uid for each in order.parts)

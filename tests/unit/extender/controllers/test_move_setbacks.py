@@ -1,8 +1,11 @@
 """Moves that do not go as planned cost no more pods, and keep their room."""
 
+import itertools
+
 import pytest
 
 from gpuslice.core.planning.moving import goals
+from gpuslice.core.planning.moving.orders import Stage
 from gpuslice.core.planning.moving.pins import Pin
 from gpuslice.core.request import keys
 from gpuslice.kube.api import ApiError
@@ -109,6 +112,28 @@ async def test_a_new_leader_also_moves_pods_for_one_waiting_pod_only_once_in_ten
     assert scene.evicted == ["web"]
     await scene.wait(150, step=4)
     assert scene.evicted == ["web", "api"]
+
+
+@pytest.mark.parametrize(
+    ("failing_call", "lands", "evicted"),
+    [(1, False, ["web"]), (2, False, ["web"]), (2, True, [])],
+    ids=["the dry run", "the eviction", "the answer to the eviction"],
+)
+async def test_a_step_that_is_called_off_counts_as_a_try_only_if_a_pod_went(failing_call, lands, evicted):
+    def fail_once(_, path):
+        if path.endswith("/eviction") and next(calls) == failing_call:
+            if lands:
+                scene.end("web")
+                scene.serve("api", 6, "a-0")
+            raise ApiError(500, "etcd is away")
+
+    scene, calls = scattered(ENABLED), itertools.count(1)
+    scene.before_call = fail_once
+    await scene.ask("big", 14)
+    await scene.wait(WAIT_SECONDS + 40)
+    assert (scene.evicted, scene.orders()[0].stage) == ([], Stage.FAILED)
+    await scene.wait(100, step=4)
+    assert scene.evicted == evicted
 
 
 async def test_a_slow_search_in_vain_delays_the_next_one_by_only_twice_its_time(monkeypatch):
