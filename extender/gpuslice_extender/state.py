@@ -83,6 +83,10 @@ class SchedulerState(ClusterCache):
         super().put_node(record)
         self.suspect_nodes[record.key] = None
 
+    def drop_node(self, name: str) -> None:
+        super().drop_node(name)
+        self.suspect_nodes.pop(name, None)  # a standby never checks them
+
     def _put_bound(self, pod: Pod, claim: Claim) -> None:
         if claim.charges:
             if self.ledger.claim(claim.uid) is None:

@@ -43,7 +43,7 @@ class StuckPods:
         cluster, suspects = self._cluster, self._cluster.suspect_nodes
         for name in list(suspects)[:_NODES_PER_ROUND]:
             cluster.catch_up()  # news of this node may have come while the last was checked
-            del suspects[name]
+            suspects.pop(name, None)
             plan = plan_node(node := cluster.placer.table.node(name), cluster.placer.policy)
             await self._evictor.evict(plan.evictions, must_go=True)
             if (

@@ -75,3 +75,16 @@ async def test_news_that_comes_while_other_nodes_are_checked_is_not_missed():
     await StuckPods(rig.cluster, None, rig.leadership.evictor, None, REFUSED_FOR).check_nodes()
     await rig.wait(3)
     assert rig.evicted == ["greedy"]
+
+
+def test_a_replica_that_checks_no_nodes_forgets_those_that_leave():
+    cluster = Rig(a=1, b=1).cluster
+    cluster.drop_node("a")
+    assert list(cluster.suspect_nodes) == ["b"]
+
+
+async def test_a_node_may_leave_while_another_is_being_checked():
+    cluster = (rig := Rig(a=1, b=1, c=1)).cluster
+    asyncio.get_running_loop().call_soon(cluster.drop_node, "b")
+    await StuckPods(cluster, None, rig.leadership.evictor, None, REFUSED_FOR).check_nodes()
+    assert not cluster.suspect_nodes
