@@ -50,9 +50,14 @@ class ApiError(Exception):
         return self.status is None or self.status == 408 or self.status >= 500
 
     @property
+    def is_outage(self) -> bool:
+        """The API server is away or overloaded, which says nothing about the call."""
+        return self.may_have_landed or self.status == 429
+
+    @property
     def is_refusal(self) -> bool:
         """The same call would get the same answer. A 401 can be an outage of whatever checks tokens."""
-        return not self.may_have_landed and self.status not in (401, 409, 429)
+        return not self.is_outage and self.status not in (401, 409)
 
 
 @contextlib.contextmanager

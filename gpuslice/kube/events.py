@@ -42,7 +42,7 @@ async def _write(api: Api, about: dict[str, str], kind: str, reason: str, messag
         await api.call("POST", f"/api/v1/namespaces/{quote(namespace, safe='')}/events", event)
     except ApiError as error:
         log.warning("no %s Event for %s/%s: %s", reason, namespace, about["name"], error)
-        return not error.may_have_landed and error.status != 429
+        return not error.is_outage
     return True
 
 

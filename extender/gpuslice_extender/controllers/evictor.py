@@ -11,6 +11,7 @@ from gpuslice.core.planning.plan import Notice
 from gpuslice.core.state.claim import PodRef
 from gpuslice.kube import events
 from gpuslice.kube.api import Api
+from gpuslice.kube.records import Pod
 from gpuslice.kube.records.cluster import DisruptionBudget
 from gpuslice.kube.watch import Watch
 from gpuslice_extender.controllers.notifier import Notifier
@@ -20,6 +21,14 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 300  # for a pod whose eviction was refused
 _SECONDS_FOR_THE_WATCH = 30  # to show an eviction
 _MANY = 100_000
+
+
+async def still_waits(api: Api, ref: PodRef) -> bool:
+    """The watch may lag, and nobody is evicted for a pod that has gone or has found a node."""
+    pod = await api.get(ref.path, Pod)
+    return (
+        pod is not None and pod.key == ref.uid and not (pod.spec.node_name or pod.metadata.deletion_timestamp)
+    )
 
 
 class Evictor:

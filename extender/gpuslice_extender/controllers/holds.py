@@ -5,7 +5,7 @@ from gpuslice.core.request import keys
 from gpuslice.core.state.claim import Claim, Hold, PodRef
 from gpuslice.core.state.queue import RecordedHold
 from gpuslice.kube import clock
-from gpuslice.kube.api import STRATEGIC_MERGE_PATCH, Api, ApiError
+from gpuslice.kube.api import STRATEGIC_MERGE_PATCH, Api, ignoring
 from gpuslice_extender.controllers.notifier import Notifier
 from gpuslice_extender.state import SchedulerState
 from gpuslice_extender.turns import in_turns
@@ -60,8 +60,5 @@ class HoldKeeper:
             "metadata": {"uid": pod.uid},
             "status": {"conditions": [{"type": keys.HELD_CONDITION, **condition}]},
         }
-        try:
+        with ignoring(404, 409, 422):  # it is gone, or another pod has its name
             await self._api.call("PATCH", f"{pod.path}/status", patch, content_type=STRATEGIC_MERGE_PATCH)
-        except ApiError as error:
-            if error.status not in (404, 409, 422):  # it is gone, or another pod has its name
-                raise

@@ -9,8 +9,7 @@ from gpuslice.core.planning.plan import Plan
 from gpuslice.core.planning.preemption import PreemptionPlanner
 from gpuslice.core.state.claim import Hold
 from gpuslice.kube.api import Api
-from gpuslice.kube.records import Pod
-from gpuslice_extender.controllers.evictor import Evictor
+from gpuslice_extender.controllers.evictor import Evictor, still_waits
 from gpuslice_extender.controllers.notifier import Notifier
 from gpuslice_extender.controllers.requeue import Requeuer
 from gpuslice_extender.state import SchedulerState
@@ -58,8 +57,7 @@ class Preemptor:
     async def _take(self, plan: Plan) -> None:
         """Nobody is evicted until all the victims can be, and the pods are known to want their room still."""
         for hold in plan.holds:
-            pod = await self._api.get(hold.ref.path, Pod)
-            if pod is None or pod.key != hold.uid or pod.spec.node_name or pod.metadata.deletion_timestamp:
+            if not await still_waits(self._api, hold.ref):
                 self._cluster.queue.drop(hold.uid)
                 return
         if await self._evictor.could_evict(plan.evictions):

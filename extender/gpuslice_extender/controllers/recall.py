@@ -4,8 +4,7 @@ from gpuslice.core.planning.borrowing import BorrowingPlanner
 from gpuslice.core.planning.recall import RecallPlanner, farewells, news
 from gpuslice.core.planning.recall_search import Recall
 from gpuslice.kube.api import Api
-from gpuslice.kube.records import Pod
-from gpuslice_extender.controllers.evictor import Evictor
+from gpuslice_extender.controllers.evictor import Evictor, still_waits
 from gpuslice_extender.controllers.notifier import Notifier
 from gpuslice_extender.state import SchedulerState
 from gpuslice_extender.turns import in_turns
@@ -45,9 +44,8 @@ class Recaller:
 
     async def _evict(self, recall: Recall) -> None:
         """Nobody is evicted until all the victims can be, and the pod is known to want their GPUs still."""
-        ref, notices = recall.pod.ref, farewells(recall)
-        pod = await self._api.get(ref.path, Pod)
-        if pod is None or pod.key != ref.uid or pod.spec.node_name or pod.metadata.deletion_timestamp:
+        notices = farewells(recall)
+        if not await still_waits(self._api, recall.pod.ref):
             return
         if await self._evictor.could_evict(notices) and await self._evictor.evict(notices):
             self._planner.evicted_for(recall.pod)

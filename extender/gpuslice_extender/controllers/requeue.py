@@ -57,7 +57,7 @@ class Requeuer:
                     pod.ref.path, {"metadata": {"uid": pod.uid, "annotations": annotations}}
                 )
             except ApiError as error:
-                if error.may_have_landed or error.status == 429:
+                if error.is_outage:
                     raise
             wait.woken_at = self._cluster.clock()
 

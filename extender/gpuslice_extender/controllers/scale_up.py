@@ -53,7 +53,7 @@ class ScaleUp:
                 keys.PLACEHOLDER, {keys.SHAPE: wanted.shape}, gpus, wants, wanted.spec
             )
         except ApiError as error:
-            if error.may_have_landed or error.status == 429:
+            if error.is_outage:
                 raise
             await self._tell(self._planner.refused(wanted, str(error)))
             return
