@@ -87,7 +87,7 @@ class Leadership:
         self._term_began = time.monotonic()
         try:
             if self._election or await self._outwait_the_last_process():
-                orders = [self.inbox.watch] * self.inbox.watch.listed.is_set()
+                orders = [self.inbox.watch] if self.inbox.watch.listed.is_set() else []
                 await asyncio.gather(*(watch.catch_up(self._api) for watch in (*self._watches, *orders)))
             await self._warm_up()
             self._cluster.new_term()

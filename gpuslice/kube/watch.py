@@ -132,15 +132,12 @@ class Watch(Generic[T]):
     async def _reach(self, version: int) -> None:
         seen, since = self._version, time.monotonic()
         while not self._has_reached(version):
+            now = time.monotonic()
             if self._version != seen:
-                seen, since = self._version, time.monotonic()
-            elif (
-                self._patience
-                and not self._patience.expired()
-                and time.monotonic() > since + _STALLED_SECONDS
-            ):
+                seen, since = self._version, now
+            elif now > since + _STALLED_SECONDS and self._patience and not self._patience.expired():
                 self._patience.reschedule(0)
-                since = time.monotonic()
+                since = now
             await asyncio.sleep(0.01)
 
     async def _unless_stalled(self, waiting: Awaitable[None]) -> None:

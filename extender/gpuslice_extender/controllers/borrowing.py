@@ -50,9 +50,8 @@ class Borrower:
         self._cluster.catch_up()
         busy, idle = list[Holder](), list[Holder]()
         for holder in self._index.holders.values():
-            (busy if needs_protection(self._cluster.placer, holder, self._index.relied_on) else idle).append(
-                holder
-            )
+            is_busy = needs_protection(self._cluster.placer, holder, self._index.relied_on)
+            (busy if is_busy else idle).append(holder)
         # In this order the budget never covers more holders than it counts, which would let one be evicted.
         await self._label(idle, protected=False)
         try:

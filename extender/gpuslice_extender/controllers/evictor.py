@@ -42,7 +42,7 @@ class Evictor:
         self._refused: TTLCache[PodRef, tuple[float, float]] = TTLCache(_MANY, 2 * _LONGEST_PAUSE, clock)
         self._spared: set[str] = set()
         self._budgets: dict[str, Budget] = {}
-        self._revision = 0
+        self._revision = 0  # it rises whenever more pods may be evicted than before
         self._index: Budgets | None = None
         # Readiness does not wait for it, so an extender without this right still places pods.
         self.watch = Watch(
@@ -56,7 +56,8 @@ class Evictor:
     def rules(self) -> EvictionRules:
         now = self._clock()
         spared = {pod.uid for pod, (until, _) in self._refused.items() if now < until}
-        self._revision += not spared >= self._spared
+        if self._spared - spared:
+            self._revision += 1
         self._spared = spared
         if self._index is None and self.watch.listed.is_set():
             self._index = Budgets(self._budgets.values())
@@ -107,7 +108,8 @@ class Evictor:
             self._loosen(old.namespace)
 
     def _keep_budgets(self, keys: Set[str]) -> None:
-        self._revision += not self.watch.listed.is_set()
+        if not self.watch.listed.is_set():
+            self._revision += 1
         for key in self._budgets.keys() - keys:
             self._drop_budget(key)
 

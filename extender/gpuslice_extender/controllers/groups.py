@@ -43,12 +43,9 @@ class GroupKeeper:
         pods = await self._api.items(path, Pod, **only)
         # A group's name can be used again, so a success counts only for a controller that is still at work.
         running = [claim for claim in self._cluster.ledger.members(group) if claim.is_running]
-        controllers = {
-            claim.workload.controller for claim in running
-        }  # bare pods count only beside one that runs
-        controllers.update(
-            filter(None, (pod.workload.controller for pod in self._cluster.queue.members(group)))
-        )
+        controllers = {claim.workload.controller for claim in running}
+        waiting = (pod.workload.controller for pod in self._cluster.queue.members(group))
+        controllers.update(filter(None, waiting))  # bare pods count only beside one that runs
         self._cluster.queue.excuse(group, sum(_is_excused(pod, group, controllers) for pod in pods))
 
 

@@ -67,9 +67,6 @@ class HolderBudget:
 
         An older chart brings a budget of its own, and a pod that has two cannot be evicted at all.
         """
-        role = await self._api.get(self._role, Object)
-        return (
-            [{"apiVersion": _RBAC, "kind": "Role", "name": self._name, "uid": role.metadata.uid}]
-            if role
-            else []
-        )
+        if role := await self._api.get(self._role, Object):
+            return [{"apiVersion": _RBAC, "kind": "Role", "name": self._name, "uid": role.metadata.uid}]
+        return []

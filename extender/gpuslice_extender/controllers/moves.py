@@ -228,7 +228,8 @@ class Dispatcher:
                 who = str(part.pod) if part.waits else f"the replacement of {part.pod}"
                 order.problem = order.problem or f"{who} was not placed in time"
                 self._release(part, replacements.NOT_PLACED)
-                late += [hold] * (hold.uid in cluster.queue)
+                if hold.uid in cluster.queue:
+                    late.append(hold)
         if not any(part.hold for part in order.parts):
             self._end(order)
         for hold in late:
@@ -242,7 +243,8 @@ class Dispatcher:
             self._cluster.change_holds(Plan(ended_holds=[part.hold.uid]))
         part.hold = None
         self._cluster.replacements.awaited.pop(part.pod.uid, None)
-        self._cluster.replacements.endings[ending] += not part.waits
+        if not part.waits:
+            self._cluster.replacements.endings[ending] += 1
 
     def _end(self, order: Order) -> None:
         order.stage = Stage.FAILED if order.problem else Stage.DONE

@@ -44,13 +44,10 @@ class Requeuer:
     async def wake(self, pods: Sequence[PendingPod]) -> None:
         """Any change to a pod has kube-scheduler try it again."""
         for pod, wait in [(pod, pod.wait) for pod in pods]:
-            if not (
-                wait
-                and wait.woken_at is None
-                and (queued := self._queue.get(pod.uid))
-                and queued.wait is wait
-            ):
+            if wait is None or wait.woken_at is not None:
                 continue
+            if (queued := self._queue.get(pod.uid)) is None or queued.wait is not wait:
+                continue  # it went, or was tried, while the others were woken
             annotations = {keys.WOKEN_AT: datetime.now(UTC).isoformat(timespec="milliseconds")}
             try:
                 await self._api.patch(

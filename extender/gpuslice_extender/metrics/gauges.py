@@ -116,12 +116,12 @@ async def _read_gpus(cluster: SchedulerState) -> list[_Row]:
     cluster.catch_up()
     rows: list[_Row] = []
     by_model: dict[str, _Slices] = defaultdict(_Slices)
-    async for names in _in_turns(cluster.ledger.node_names(), _NODES_PER_TURN):
+    async for names in _in_batches(cluster.ledger.node_names(), _NODES_PER_TURN):
         for node in filter(None, map(cluster.ledger.node, names)):
             rows += _read_node(cluster.policy.current, node, by_model)
     typical = {model: slices.typical() for model, slices in by_model.items()}
     too_full = await _too_full(cluster)
-    async for some in _in_turns(rows, _LINES_PER_TURN):
+    async for some in _in_batches(rows, _LINES_PER_TURN):
         for row in some:
             gpu_mib, cpu_milli, memory_mib = typical.get(row.gpu.model, (0, 0, 0))
             starved = not row.node.free.covers(Resources(cpu_milli, memory_mib))
@@ -134,7 +134,7 @@ async def _read_gpus(cluster: SchedulerState) -> list[_Row]:
 async def _too_full(cluster: SchedulerState) -> set[str]:
     """The nodes that would take some waiting pod if their GPUs were empty, and lack the free memory now."""
     shapes: dict[tuple[Request, str, Offer | None], Applicant] = {}
-    async for some in _in_turns(cluster.queue.waiting(), _LINES_PER_TURN):
+    async for some in _in_batches(cluster.queue.waiting(), _LINES_PER_TURN):
         for pod, wait in some:
             if len(shapes) < _MOST_SHAPES and _NO_ROOM in wait.refusals:
                 shapes[pod.applicant.request, pod.applicant.namespace, wait.offer] = pod.applicant
@@ -222,7 +222,7 @@ async def _queue(cluster: SchedulerState, counters: Counters) -> list[_Gauge]:
     longest: dict[str, float] = {}
     by_team = Counter(dict.fromkeys(counters.team_names(), 0))
     of_team: dict[str, float] = {}
-    async for some in _in_turns(cluster.queue.waiting(), _LINES_PER_TURN // 4):
+    async for some in _in_batches(cluster.queue.waiting(), _LINES_PER_TURN // 4):
         for pod, wait in some:
             by_class[name := counters.class_name(pod)] += 1
             longest[name] = max(longest.get(name, 0), now - pod.created_at)
@@ -240,7 +240,7 @@ async def _queue(cluster: SchedulerState, counters: Counters) -> list[_Gauge]:
     ]
 
 
-async def _in_turns(items: Sequence[T], count: int) -> AsyncIterator[Sequence[T]]:
+async def _in_batches(items: Sequence[T], count: int) -> AsyncIterator[Sequence[T]]:
     for start in range(0, len(items), count):
         yield items[start : start + count]
         await asyncio.sleep(0)

@@ -80,9 +80,8 @@ class _Call:
         best, hold = self._held_room(), placer.hold_of(pod.uid)
         if best is None:
             best = self._result.best(pod.resources)
-            if (
-                room := FreeRoom(best) if best else past_holds(placer, pod, self._offered, self._now)
-            ) is None:
+            room = FreeRoom(best) if best else past_holds(placer, pod, self._offered, self._now)
+            if room is None:
                 return self.wait_for(Refusal(Cause.PREEMPTING)) if hold else self._wait(self._why_no_room())
             if not self._is_settled and (room := self._uncontested_room()) is None:
                 return self.wait_for(Refusal(Cause.QUEUED), examined=False)
@@ -124,11 +123,8 @@ class _Call:
 
     def _turn_with_its_group(self) -> Placement | None:
         best = self._held_room()
-        return (
-            best
-            if has_its_turn(self._placer, unit_of(self._placer, self._cluster.queue, self._pending))
-            else None
-        )
+        unit = unit_of(self._placer, self._cluster.queue, self._pending)
+        return best if has_its_turn(self._placer, unit) else None
 
     def _held_room(self) -> Placement | None:
         """A hold ends if its room is there and the pod may not have it, or if a turn's room has gone."""
