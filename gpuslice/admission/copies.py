@@ -36,8 +36,9 @@ def shed(body: Json, pod: Pod) -> Translation:
     if any(key in annotations for key in _SHORTHANDS):
         derived.append(annotations.setdefault(keys.TARGET, candidates(annotations, pod.containers())[0]))
     for container in containers_of(fresh):
-        request, limit = (key.format(container.get("name")) for key in _ALWAYS_WRITTEN[:2])
-        if container.get("name") in derived:
+        name = container.get("name")
+        request, limit = keys.CONTAINER_REQUEST.format(name), keys.CONTAINER_LIMIT.format(name)
+        if name in derived:
             stale += request, limit
         elif keys.MEMORY_RESOURCE in limits_of(container):
             stale += [request, limit] if annotations.get(request) == annotations.get(limit) else [request]

@@ -71,9 +71,10 @@ def admit(
 
     def take(translation: Translation) -> None:
         nonlocal asked, pod
-        warnings.extend(translation[1])
-        if translation[0] is not asked:
-            asked, pod = translation[0], msgspec.convert(translation[0], Pod)
+        translated, remarks = translation
+        warnings.extend(remarks)
+        if translated is not asked:
+            asked, pod = translated, msgspec.convert(translated, Pod)
 
     try:
         take(copies.shed(asked, pod))
@@ -83,7 +84,7 @@ def admit(
         take(shares.translate(asked, pod, policy, needs_the_plugin))
         take(target.pin(asked, pod))
         if has_slices(pod.metadata.annotations):
-            pod.group()
+            pod.group()  # for what it raises
             take(leftovers.translate_choices(asked))
         applicant = pod.applicant()
     except BadAnnotation as error:
@@ -219,7 +220,8 @@ def _mark(pod: Json, sliced: Set[str]) -> None:
     own = [container for container in regular if container.get("name") in sliced]
     sidecars = sum(each.get("name") in sliced and each.get("restartPolicy") == "Always" for each in early)
     for index, container in enumerate(own or regular[:1]):
-        count = bool(own) + (0 if index else sidecars) or 1  # never 0, which any scheduler could satisfy
+        others = sidecars if index == 0 else 0
+        count = 1 + others if own else max(others, 1)  # never 0, which any scheduler could satisfy
         for section in ("requests", "limits"):
             container.setdefault("resources", {}).setdefault(section, {})[keys.MARKER_RESOURCE] = str(count)
 

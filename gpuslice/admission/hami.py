@@ -5,7 +5,7 @@ import copy
 import msgspec
 
 from gpuslice.admission import foreign
-from gpuslice.admission.containers import containers_of, take_out
+from gpuslice.admission.containers import containers_of, limits_of, take_out
 from gpuslice.admission.remark import Remark, Translation
 from gpuslice.core.policy.spec import Policy
 from gpuslice.core.request import keys
@@ -16,8 +16,6 @@ from gpuslice.kube.records import Json, Pod
 
 MEMORY, PERCENTAGE, CORES = foreign.HAMI_MEMORY, foreign.HAMI_PERCENTAGE, foreign.HAMI_CORES
 _SCHEDULER = "hami-scheduler"
-
-_IGNORED_RESOURCES = {foreign.HAMI_PRIORITY: "the pods on a GPU take equal turns"}
 
 
 def translate(body: Json, policy: Policy | None = None) -> Translation:
@@ -32,12 +30,10 @@ def translate(body: Json, policy: Policy | None = None) -> Translation:
         _add(annotations, foreign.request_for(name, limits), name)
         if str(limits.get(CORES, 0)) != "0":
             percents[name] = foreign.whole_number(name, limits, CORES, "percent", 100)
-        warnings += [
-            Remark(f"{resource} of container {name} is ignored: {reason}", f"{resource} of container {name}")
-            for resource, reason in _IGNORED_RESOURCES.items()
-            if str(limits.get(resource, "0")) != "0"
-        ]
-        for resource in (MEMORY, PERCENTAGE, CORES, *_IGNORED_RESOURCES):
+        if str(limits.get(foreign.HAMI_PRIORITY, 0)) != "0":
+            about = f"{foreign.HAMI_PRIORITY} of container {name}"
+            warnings.append(Remark(f"{about} is ignored: the pods on a GPU take equal turns", about))
+        for resource in (MEMORY, PERCENTAGE, CORES, foreign.HAMI_PRIORITY):
             take_out(container, resource)
         if str(limits.get(keys.GPU_RESOURCE)) == "0":
             take_out(container, keys.GPU_RESOURCE)
@@ -72,7 +68,7 @@ def _set_ceilings(pod: Json, percents: dict[str, int], policy: Policy) -> list[R
 
 
 def _uses_hami(container: Json) -> bool:
-    return not {MEMORY, PERCENTAGE, CORES}.isdisjoint(container.get("resources", {}).get("limits", {}))
+    return not {MEMORY, PERCENTAGE, CORES}.isdisjoint(limits_of(container))
 
 
 def _add(annotations: dict[str, str], request: dict[str, str], container: str) -> None:

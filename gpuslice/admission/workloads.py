@@ -10,7 +10,7 @@ from gpuslice.kube.records import Json
 def review(workload: Json, policy: Policy, routing: Routing) -> Decision:
     """It refuses nothing, since the policy may change before a pod is made."""
     kind, outer = workload.get("kind", ""), workload.get("metadata", {})
-    steps = ("spec", "jobTemplate") * (kind == "CronJob") + ("spec", "template")
+    steps = ("spec", "jobTemplate", "spec", "template") if kind == "CronJob" else ("spec", "template")
     levels = [workload]
     for step in steps:
         levels.append(levels[-1].get(step) or {})
