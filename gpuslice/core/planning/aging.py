@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,50 +33,72 @@ class AgingPlanner:
         self._sound: dict[str, object] = {}
 
     def plan(self, placer: Placer, queue: Queue, now: float) -> Steps[Plan]:
-        settings, plan = placer.policy.queue, Plan()
+        settings = placer.policy.queue
         old = [pod for pod, _ in queue.waiting() if pod.created_at + settings.hold_after_seconds <= now]
         held = {uid: hold for uid, hold in placer.promised.items() if hold.hold is Hold.AGED}
         inputs = placer.policy, placer.table.generation, queue.revision, len(old)
         if inputs == self._settled or not (held or placer.earmarks or (old and settings.max_held_percent)):
-            return plan
+            return Plan()
         self._settled = inputs
         outlook = yield from self._outlooks.of(Snapshot(placer))
-        plan.earmarks = yield from earmarks(outlook, queue, old if settings.max_held_percent else [])
-        allowance, hopeless = _Allowance(outlook.present), set[object]()
+        plan = Plan(earmarks=(yield from earmarks(outlook, queue, old if settings.max_held_percent else [])))
         soon_due = SoonDue(placer, queue, now - settings.hold_after_seconds, held.values())
-        known, self._sound = self._sound, {}
+        this_round = _Round(plan, outlook, soon_due, self._sound, now)
+        self._sound = this_round.sound
         # Only a higher priority takes a hold from another pod, which would have to begin again.
         line = in_order_for_holds(placer, queue, old)
         for unit in units(placer, queue, sorted(line, key=lambda pod: (-pod.priority, pod.uid not in held))):
-            if holds := [held.pop(pod.uid) for pod in unit if pod.uid in held]:
-                grounds = _grounds(outlook.present, unit, holds)
-                is_known = grounds is not None and grounds == known.get(unit[0].uid)
-                if (is_known or _will_be_met(outlook, unit, holds)) and allowance.take(holds):
-                    if not is_known and (redated := _redated(outlook, holds, now)):
-                        plan.holds += redated
-                    else:
-                        self._sound[unit[0].uid] = grounds
-                    yield
-                    continue
-                for hold in holds:
-                    outlook.remove(hold)
-                    plan.ended_holds.append(hold.uid)
-            if not allowance.gpus_left:
-                continue
-            likeness = tuple((pod.applicant, pod.wait and pod.wait.offer) for pod in unit)
-            if likeness in hopeless or not _could_use_a_hold(outlook, unit):
-                continue
-            if allowance.gpus_left <= soon_due.saved_from(unit[0]):
-                hopeless.add(likeness)
-            elif holds := (yield from _holds_for(outlook, unit, allowance, now)):
-                plan.holds += holds
-                plan.notices += map(_news, holds)
-                soon_due.note_hold_for(unit[0])
-            else:
-                hopeless.add(likeness)
-                yield from _save_up_for(outlook, unit, allowance, now)
+            holds = [held.pop(pod.uid) for pod in unit if pod.uid in held]
+            if holds and this_round.keep_or_end(unit, holds):
+                yield
+            elif this_round.allowance.gpus_left:
+                yield from this_round.seek_holds(unit)
         plan.ended_holds += held
         return plan
+
+
+class _Round:
+    """Fills in a plan, one unit after another. Each gets what those before it have left."""
+
+    def __init__(
+        self, plan: Plan, outlook: Outlook, soon_due: SoonDue, known: Mapping[str, object], now: float
+    ) -> None:
+        """`known` is what the last round found `sound`."""
+        self._plan, self._outlook, self._soon_due = plan, outlook, soon_due
+        self._known, self._now = known, now
+        self._hopeless: set[object] = set()
+        self.allowance = _Allowance(outlook.present)
+        self.sound: dict[str, object] = {}
+
+    def keep_or_end(self, unit: Unit, holds: Sequence[Claim]) -> bool:
+        """Return whether the unit keeps its holds."""
+        outlook, grounds = self._outlook, _grounds(self._outlook.present, unit, holds)
+        is_known = grounds is not None and grounds == self._known.get(unit[0].uid)
+        if not ((is_known or _will_be_met(outlook, unit, holds)) and self.allowance.take(holds)):
+            for hold in holds:
+                outlook.remove(hold)
+                self._plan.ended_holds.append(hold.uid)
+            return False
+        if not is_known and (redated := _redated(outlook, holds, self._now)):
+            self._plan.holds += redated
+        else:
+            self.sound[unit[0].uid] = grounds
+        return True
+
+    def seek_holds(self, unit: Unit) -> Steps[None]:
+        outlook, allowance = self._outlook, self.allowance
+        likeness = tuple((pod.applicant, pod.wait and pod.wait.offer) for pod in unit)
+        if likeness in self._hopeless or not _could_use_a_hold(outlook, unit):
+            return
+        if allowance.gpus_left <= self._soon_due.saved_from(unit[0]):
+            self._hopeless.add(likeness)
+        elif holds := (yield from _holds_for(outlook, unit, allowance, self._now)):
+            self._plan.holds += holds
+            self._plan.notices += map(_news, holds)
+            self._soon_due.note_hold_for(unit[0])
+        else:
+            self._hopeless.add(likeness)
+            yield from _save_up_for(outlook, unit, allowance, self._now)
 
 
 class _Allowance:
@@ -106,7 +128,7 @@ class _Allowance:
             self._left[self._fleet.table.node(hold.node).traits.pool] = 0
 
     def pools(self) -> Mask:
-        """The nodes of the pools where some may."""
+        """The nodes of the pools where more GPUs may be held."""
         table = self._fleet.table
         return np.array([self._left[kind.traits.pool] > 0 for kind in table.kinds.values]).take(table.kind)
 
@@ -166,9 +188,8 @@ def _holds_for(outlook: Outlook, unit: Unit, allowance: _Allowance, now: float) 
             return []
         choices = []
         for node in nodes:
-            if (choice := _soonest_on(trial, pod, node, now, allowance.is_in_use)) and allowance.allows(
-                [*holds, choice[1]]
-            ):
+            choice = _soonest_on(trial, pod, node, now, allowance.is_in_use)
+            if choice and allowance.allows([*holds, choice[1]]):
                 choices.append(choice)
             yield
         if not choices:
