@@ -116,11 +116,11 @@ class SimulatedFleet:
     def offered(self, job: Job) -> Mask:
         """The nodes that pass kube-scheduler's checks, which cannot see what holds take."""
         table, wants = self._table, job.resources
-        offered = (table.cpu_milli >= wants.cpu_milli) & (table.memory_mib >= wants.memory_mib)
+        offered = table.covers(wants)
         holds = [hold for hold in self._ledger.promised.values() if hold.hold is not Hold.AGED]
         for name in {hold.node for hold in holds}:
             free = sum((hold.resources for hold in holds if hold.node == name), table.node(name).free)
-            offered[table.columns([name])] = free.covers(wants)
+            offered[table.column(name)] = free.covers(wants)
         return self._select(job.models) & offered
 
     def place(self, number: int, job: Job, *, sharing: bool = True) -> Placement | None:

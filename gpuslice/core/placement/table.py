@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gpuslice.core.request.gpu_selector import GpuChoice, names_model
 from gpuslice.core.request.refusal import Cause
 from gpuslice.core.request.types import ComputeMode, Size, resolve
+from gpuslice.core.state.claim import Resources
 from gpuslice.core.state.node import Node, Traits
 from gpuslice.core.state.queue import Offer
 
@@ -152,6 +153,9 @@ class Table:
     def columns(self, names: Sequence[str]) -> Indices:
         return np.fromiter(map(self._columns.get, names, itertools.repeat(UNKNOWN_NODE)), np.intp, len(names))
 
+    def column(self, name: str) -> int:
+        return self._columns.get(name, UNKNOWN_NODE)
+
     def node(self, name: str) -> Node:
         return self.nodes[self._columns.get(name, UNKNOWN_NODE)]
 
@@ -191,7 +195,11 @@ class Table:
         return mask
 
     def is_offered(self, offer: Offer | None, name: str) -> bool:
-        return bool(self.offered(offer)[self._columns.get(name, UNKNOWN_NODE)]) and name in self._columns
+        return bool(self.offered(offer)[self.column(name)]) and name in self._columns
+
+    def covers(self, wants: Resources) -> Mask:
+        """The nodes with that much CPU and memory free."""
+        return (self.cpu_milli >= wants.cpu_milli) & (self.memory_mib >= wants.memory_mib)
 
     def takes_mode(self, mode: ComputeMode) -> Mask:
         (other,) = (code for each, code in MODE_CODES.items() if each not in (None, mode))

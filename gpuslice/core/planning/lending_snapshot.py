@@ -65,7 +65,7 @@ class LendingSnapshot(Snapshot):
         return self._find(pod, offered) is not None
 
     def bar(self, name: str) -> None:
-        self._barred[self.table.columns([name])] = True
+        self._barred[self.table.column(name)] = True
 
     def spares(self, count: int) -> Counter[str]:
         """Where to borrow idle GPUs: on untainted nodes that already share some, if possible."""
@@ -88,7 +88,7 @@ class LendingSnapshot(Snapshot):
         likeness = pod.applicant, wants, offered.tobytes(), bool(own)
         if likeness in self._hopeless or pod.applicant.least_mib > max(table.sizes.values):
             return None
-        offered = offered & (table.cpu_milli >= wants.cpu_milli) & (table.memory_mib >= wants.memory_mib)
+        offered = offered & table.covers(wants)
         found = self.find(pod.applicant, offered, own).best(wants)
         if found is None or self.joins_a_replica(found, pod):
             found = next(self._by_borrowing(pod, offered & ~self._barred), found)

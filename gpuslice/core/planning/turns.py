@@ -137,7 +137,7 @@ class _Round:
             if ahead_of and place_of(placer, self._queue, ahead_of) <= place_of_growth(placer, claim, since):
                 return
             self._growths.popleft()
-            if placer.table.gained_at[placer.table.columns([claim.node])[0]] <= self._began:
+            if placer.table.gained_at[placer.table.column(claim.node)] <= self._began:
                 answer(self._now)
                 yield
 
@@ -194,7 +194,7 @@ class _Round:
         who = pod.applicant.request, pod.ref.namespace, wait.bounds
         asks = who, pod.resources, pod.priority, pod.workload.run_seconds, pod.grace_seconds
         # Pods with holds are alike too, unless the node of the hold is one that has gained.
-        is_nearer = own and placer.table.gained_at[placer.table.columns([own.node])[0]] > generation
+        is_nearer = own and placer.table.gained_at[placer.table.column(own.node)] > generation
         likeness = asks, wait.offer, own and (own.uid if is_nearer else own.mib)
         if generation >= self._misfits.get(likeness, math.inf):
             return False
@@ -281,5 +281,4 @@ def _may_be_outdated(refusals: frozenset[Refusal]) -> bool:
 
 def _with_resources(placer: Placer, pod: PendingPod, offered: Mask) -> Mask:
     """kube-scheduler offered these nodes before the turns of other pods took CPU and memory there."""
-    table, wants = placer.table, pod.resources
-    return offered & (table.cpu_milli >= wants.cpu_milli) & (table.memory_mib >= wants.memory_mib)
+    return offered & placer.table.covers(pod.resources)

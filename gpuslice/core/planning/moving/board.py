@@ -56,7 +56,7 @@ class Board(Snapshot):
         self.settle()
 
     def recount(self, name: str) -> None:
-        node, [column] = self.table.node(name), self.table.columns([name])
+        node, column = self.table.node(name), self.table.column(name)
         sizes: dict[str | None, list[int]] = {gpu.uuid: [] for gpu in node.gpus if not gpu.closed}
         for claim in node.claims:
             if claim.uid in self.movable:

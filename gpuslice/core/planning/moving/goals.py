@@ -107,7 +107,7 @@ def to_empty(board: Board, most_moves: int, *, whole_nodes: bool) -> Steps[Moves
     targets.sort(key=rank)
     for at, (_, name, uuids) in enumerate(targets):  # a pod that arrives keeps a GPU from being emptied
         slots = [slot for slot, gpu in enumerate(board.table.node(name).gpus) if gpu.uuid in uuids]
-        board.reluctance[slots, board.table.columns([name])] = len(targets) - at
+        board.reluctance[slots, board.table.column(name)] = len(targets) - at
     for before, name, uuids in targets:
         if search.is_exhausted or len(search.moves) + len(before) > most_moves:
             plan.is_cut_short = True

@@ -110,7 +110,7 @@ def _movers(
 
 def _placement(fleet: Snapshot, part: Part, mover: Mover) -> Placement:
     node = fleet.table.node(part.node)
-    if not (node.name and mover.nodes[fleet.table.columns([part.node])[0]]):
+    if not (node.name and mover.nodes[fleet.table.column(part.node)]):
         raise CannotMove(f"{part.pod} may not run on {part.node}")
     if not node.free.covers(mover.pod.resources):
         raise CannotMove(f"{part.node} has too little CPU or main memory free for {part.pod}")

@@ -62,7 +62,7 @@ def _without(node: Node, uuids: Collection[str], ousted: Collection[Claim]) -> t
 
 def _preferred(board: Board, node: Node, count: int) -> list[Gpu]:
     """The tightest first for a pod that ousts nobody, and otherwise the roomiest."""
-    reluctance = board.reluctance[:, board.table.columns([node.name])[0]].tolist()
+    reluctance = board.reluctance[:, board.table.column(node.name)].tolist()
     pairs = zip(reluctance, node.gpus, strict=False)
     return [gpu for _, gpu in sorted(pairs, key=lambda p: (p[0], -p[1].free_mib if count else p[1].free_mib))]
 
@@ -71,8 +71,7 @@ def _with_room(board: Board, mover: Mover) -> list[Node]:
     """The tightest fit first."""
     table, pod = board.table, mover.pod
     left = table.free_mib - board.needs(pod.applicant)
-    offered = mover.nodes & (left >= 0).any(axis=0)
-    offered &= (table.cpu_milli >= pod.resources.cpu_milli) & (table.memory_mib >= pod.resources.memory_mib)
+    offered = mover.nodes & (left >= 0).any(axis=0) & table.covers(pod.resources)
     if np.count_nonzero(offered) > _NODES_TRIED:
         offered = board.find(pod.applicant, offered).fitting()
     columns = np.flatnonzero(offered)
