@@ -10,6 +10,7 @@ from msgspec import structs
 
 from gpuslice.core.planning.moving.pins import Pin
 from gpuslice.core.request.label_selector import Labels, NodeSelector
+from gpuslice.core.state.claim import SYSTEM_PRIORITY
 from gpuslice.kube.api import Api, ignoring
 from gpuslice.kube.records import Node, Pod
 from gpuslice.kube.records.nodes import Taint
@@ -25,7 +26,6 @@ _MARKS = {  # each with the value that protects a pod, or None for any but "fals
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "descheduler.alpha.kubernetes.io/prefer-no-eviction": None,
 }
-_CRITICAL_PRIORITY = 2_000_000_000
 _SECONDS_TO_REMEMBER_A_VOLUME = 600
 
 
@@ -100,7 +100,7 @@ async def _read_volume(api: Api, namespace: str, name: str) -> Volume:
 
 def _is_marked(pod: Pod) -> bool:
     given = pod.metadata.annotations
-    return pod.spec.priority >= _CRITICAL_PRIORITY or any(
+    return pod.spec.priority >= SYSTEM_PRIORITY or any(
         given[key].lower() == value if value else given[key].lower() != "false"
         for key, value in _MARKS.items()
         if key in given

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from gpuslice.core.planning.plan import Notice
 from gpuslice.core.request.refusal import Cause, Refusal
-from gpuslice.core.state.claim import State
 from gpuslice.core.state.node import Node
 
 _REASONS = {Cause.UNHEALTHY: "GpuUnhealthy", Cause.CORDONED: "GpuCordoned"}
@@ -31,7 +30,7 @@ def tenants_notices(node: Node) -> Iterator[Notice]:
             advice = "Its work may fail, and no container can start there. Delete it to get another GPU."
         message = f"This pod has {gpu.uuid} of {node.name}, which {_state(gpu.fault)}. {advice}"
         for claim in node.claims:
-            if claim.state is State.BOUND and claim.ends_by is None and gpu.uuid in claim.gpus:
+            if claim.is_running and gpu.uuid in claim.gpus:
                 yield Notice(claim.ref, _REASONS[gpu.fault.cause], message)
 
 

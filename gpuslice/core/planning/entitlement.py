@@ -15,7 +15,7 @@ from gpuslice.core.planning import idle
 from gpuslice.core.planning.eviction_rules import EvictionRules
 from gpuslice.core.policy.teams import NO_TEAM, Team
 from gpuslice.core.request.group import Group
-from gpuslice.core.state.claim import Claim, Hold
+from gpuslice.core.state.claim import SYSTEM_PRIORITY, Claim, Hold
 from gpuslice.core.state.node import Gpu, Node
 from gpuslice.core.state.queue import PendingPod
 from gpuslice.core.state.team_use import Counting
@@ -73,7 +73,7 @@ class Entitlement:
             if theirs.name not in self._tiers:
                 return None
             is_ripe = claim.started_at + self._placer.policy.queue.min_run_seconds <= self._rules.now
-            if is_ripe and claim.priority < idle.SYSTEM_PRIORITY and self.reclaims(node):
+            if is_ripe and claim.priority < SYSTEM_PRIORITY and self.reclaims(node):
                 return self._tiers[theirs.name] * _TIER + claim.priority
         return claim.priority if claim.priority < self._pod.priority else None
 

@@ -7,12 +7,11 @@ from gpuslice.core.planning.eviction_rules import EvictionRules
 from gpuslice.core.planning.plan import Notice
 from gpuslice.core.policy.teams import Team
 from gpuslice.core.request.assignment import Charge, Tenancy
-from gpuslice.core.state.claim import Claim, Hold, State
+from gpuslice.core.state.claim import SYSTEM_PRIORITY, Claim, Hold, State
 from gpuslice.core.state.queue import PendingPod
 from gpuslice.core.state.team_use import Counting
 
 EVICTED = "IdleEvicted"  # the reason of a victim's Event
-SYSTEM_PRIORITY = 2_000_000_000  # of pods that keep the cluster running
 _SECONDS_TO_REPLACE = 60  # that a controller may take, once its pod has ended
 
 

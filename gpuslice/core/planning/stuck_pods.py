@@ -38,7 +38,7 @@ def plan_unheld(dependants: Iterable[tuple[PodRef, frozenset[str]]], live_holder
 def plan_node(node: Node, policy: Policy) -> Plan:
     """A node's word counts only for its own slices, and only where the policy evicts for a limit."""
     evicts = policy.for_pool(node.traits.pool).advisory.over_limit is OverLimit.EVICT
-    running = (claim for claim in node.claims if claim.state is State.BOUND and claim.ends_by is None)
+    running = (claim for claim in node.claims if claim.is_running)
     over = [claim.ref for claim in running if evicts and claim.uid in node.over_limit]
     message = "Evicting this pod, because it uses more GPU memory than its limit. Ask for a larger slice."
     return Plan(

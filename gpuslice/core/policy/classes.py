@@ -16,6 +16,7 @@ from gpuslice.core.request.types import MAX_CLIENTS, WHOLE, ComputeMode, Portion
 OF_THE_NAMESPACE = "default"  # in place of a class's name
 
 WITH_UNIT = r"[0-9]{1,9}(\.[0-9]{1,9})?[MGTP]i?"
+Amount = Annotated[str, Field(pattern=f"^({WITH_UNIT}|0)$", max_length=24)]
 SizeText = Annotated[str, Field(pattern=rf"^({WITH_UNIT}|0?\.[0-9]{{1,5}}|1)$", max_length=24)]
 
 
@@ -111,12 +112,16 @@ def _amount(size: Size) -> float:
     return size if isinstance(size, int) else float(size.share)
 
 
+def amount_mib(text: Amount) -> int:
+    return (parse_quantity(text) or 0) // BYTES_PER_MIB
+
+
 class Quota(Model):
     """The most GPU memory that the slices of one namespace may request together."""
 
     namespace: Name
-    gpu_memory: str = Field(pattern=f"^({WITH_UNIT}|0)$", max_length=24, description="Such as 80Gi.")
+    gpu_memory: Amount = Field(description="Such as 80Gi.")
 
     @property
     def mib(self) -> int:
-        return (parse_quantity(self.gpu_memory) or 0) // BYTES_PER_MIB
+        return amount_mib(self.gpu_memory)

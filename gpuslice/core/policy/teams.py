@@ -1,15 +1,12 @@
 """The parts of the SharingPolicy that are about fairness: the queue's settings, and teams."""
 
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from gpuslice.core.policy.classes import WITH_UNIT
+from gpuslice.core.policy.classes import Amount, amount_mib
 from gpuslice.core.policy.fields import Model, Name, refusing, unless_set
-from gpuslice.core.request.quantity import BYTES_PER_MIB, parse_quantity
-
-Amount = Annotated[str, Field(pattern=f"^({WITH_UNIT}|0)$", max_length=24)]
 
 _YEAR = 365 * 24 * 3600
 _ABOVE_MAX = "guaranteed is above max. Lower guaranteed, or raise max"
@@ -71,11 +68,11 @@ class Team(Model):
 
     @cached_property
     def guaranteed_mib(self) -> int:
-        return _mib(self.guaranteed or "0")
+        return amount_mib(self.guaranteed or "0")
 
     @cached_property
     def max_mib(self) -> int | None:
-        return None if self.max is None else _mib(self.max)
+        return None if self.max is None else amount_mib(self.max)
 
     def standing(self, used_mib: int) -> float:
         """Lower for a team that is further below its share, and negative while within its guarantee."""
@@ -87,10 +84,6 @@ class Team(Model):
         if self.max_mib is not None and self.guaranteed_mib > self.max_mib:
             raise ValueError(_ABOVE_MAX)
         return self
-
-
-def _mib(text: str) -> int:
-    return (parse_quantity(text) or 0) // BYTES_PER_MIB
 
 
 # The namespaces that no team lists compete as one team, which has a weight of 1 and no guarantee.

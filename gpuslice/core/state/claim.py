@@ -9,6 +9,7 @@ from msgspec import Struct
 from gpuslice.core.request.assignment import Charge
 from gpuslice.core.request.group import Group
 
+SYSTEM_PRIORITY = 2_000_000_000  # of pods that keep the cluster running
 Labels = tuple[tuple[str, str], ...]
 
 
