@@ -152,6 +152,7 @@ class ClusterCache:
             self.ledger.set_node(name, node.in_pool(empty, self._applied))
 
     def _put_bound(self, pod: Pod, claim: Claim) -> None:
+        """The extender overrides this, and needs the pod too."""
         self.ledger.put(claim)
 
 

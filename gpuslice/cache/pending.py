@@ -34,9 +34,8 @@ def read_pending(pod: Pod) -> PendingPod | None:
 
 def enqueue(queue: Queue, pod: Pod) -> PendingPod | None:
     """The watch and filter mostly bring the same version, which is read once."""
-    if (known := queue.get(pod.key)) and int(known.version or 0) >= int(
-        pod.metadata.resource_version or 0
-    ) > 0:
+    known = queue.get(pod.key)
+    if known and 0 < int(pod.metadata.resource_version or 0) <= int(known.version or 0):
         return known
     pending = None
     try:

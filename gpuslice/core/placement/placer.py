@@ -188,11 +188,9 @@ class Placer:
         bounds = self.near_bounds(applicant, going) if near else UNBOUNDED
         request, terms = applicant.case(self.policy, node.traits.pool, node.model, bounds)
         assignment = Packing([gpu for gpu in node.gpus if gpu.uuid in held], request, terms).run()
-        return (
-            Placement(node.name, assignment)
-            if assignment and not screen(node.traits, request, terms)
-            else None
-        )
+        if assignment and not screen(node.traits, request, terms):
+            return Placement(node.name, assignment)
+        return None
 
     def claim_for(self, pod: PendingPod, where: Placement, state: State, until: float | None = None) -> Claim:
         node = self.table.node(where.node)

@@ -56,9 +56,9 @@ class _OneNamespace(Rule):
         return self._is_waived(ask, terms) or not gpu.clients or gpu.namespace == terms.tenancy.namespace
 
     def every(self, table: "Table", ask: Ask, terms: Terms) -> Met:
-        return self._is_waived(ask, terms) or (table.clients == 0) | table.of_namespace(
-            terms.tenancy.namespace
-        )
+        if self._is_waived(ask, terms):
+            return True
+        return (table.clients == 0) | table.of_namespace(terms.tenancy.namespace)
 
     def _is_waived(self, ask: Ask, terms: Terms) -> bool:
         return ask.mode is not ComputeMode.SM_SHARING or terms.across_namespaces

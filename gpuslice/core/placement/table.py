@@ -129,22 +129,19 @@ class Table:
 
     def _slice_views(self) -> None:
         width = len(self.nodes)
-        self.size_code, self.free_mib, self.clients, self.mode, self.level = self._per_gpu[:5, :, :width]
-        self.max_clients, self.namespace, self.uuid, self.gpu_model, self.parent = self._per_gpu[
-            5:10, :, :width
-        ]
-        self.ceilings, self.unheld_mib = self._per_gpu[10:, :, :width]
-        self.cpu_milli, self.memory_mib, self.discouraged, self.kind, self.model = self._per_node[:5, :width]
-        self.open_gpus, self.idle_gpus, self.total_level, self.largest_mib = self._per_node[5:9, :width]
-        self.lendable, self.lendable_mib = self._per_node[9:, :width]
+        per_gpu, per_node = self._per_gpu[:, :, :width], self._per_node[:, :width]
+        self.size_code, self.free_mib, self.clients, self.mode, self.level = per_gpu[:5]
+        self.max_clients, self.namespace, self.uuid, self.gpu_model, self.parent = per_gpu[5:10]
+        self.ceilings, self.unheld_mib = per_gpu[10:]
+        self.cpu_milli, self.memory_mib, self.discouraged, self.kind, self.model = per_node[:5]
+        self.open_gpus, self.idle_gpus, self.total_level, self.largest_mib = per_node[5:9]
+        self.lendable, self.lendable_mib = per_node[9:]
         self._added_at, self.changed_at, self.gained_at = self._generations[:, :width]
 
     def copy(self) -> "Table":
         other = copy.copy(self)
-        arrays, codes = (
-            ("_per_gpu", "_per_node", "_generations"),
-            ("sizes", "models", "_gpu_models", "kinds"),
-        )
+        arrays = "_per_gpu", "_per_node", "_generations"
+        codes = "sizes", "models", "_gpu_models", "kinds"
         for name in ("nodes", "_columns", "_vacant", "_replica_columns", *arrays, *codes):
             setattr(other, name, getattr(self, name).copy())
         other._slice_views()

@@ -27,7 +27,7 @@ _PODS_PLANNED_PER_ROUND = 500
 
 class BorrowingPlanner:
     def __init__(self, queue: Queue, holders: Mapping[str, Holder], relied_on: Container[str]) -> None:
-        """These stay up to date. `relied_on` has the holders with slices."""
+        """The caller keeps all three up to date. `relied_on` has the holders with slices."""
         self._queue = queue
         self._holders = holders
         self._relied_on = relied_on

@@ -78,10 +78,8 @@ class Entitlement:
         return claim.priority if claim.priority < self._pod.priority else None
 
     def _may_evict_idle(self, claim: Claim, node: Node) -> bool:
-        placer, pod = self._placer, self._pod
-        return idle.gives_way(placer, claim, pod, self.team(node)) and not idle.replaces_an_idle_pod(
-            placer, pod
-        )
+        gives_way = idle.gives_way(self._placer, claim, self._pod, self.team(node))
+        return gives_way and not idle.replaces_an_idle_pod(self._placer, self._pod)
 
     def bundle(self, claim: Claim, node: Node, below: int) -> Bundle | None:
         """An evictable pod with the rest of its group, if each of them has a price `below`."""

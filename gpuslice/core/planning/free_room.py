@@ -69,16 +69,14 @@ def held_from(placer: Placer, pod: PendingPod, offered: Mask) -> list[str]:
 
 
 def _holds_on(placer: Placer, nodes: Mask) -> list[Claim]:
-    """It looks at the nodes or at all that is promised, whichever are fewer."""
+    """Every refused pod asks, so this reads the nodes or the promised claims, whichever are fewer."""
+    table = placer.table
     if np.count_nonzero(nodes) < len(placer.promised):
-        claims = (
-            claim for column in np.flatnonzero(nodes).tolist() for claim in placer.table.nodes[column].claims
-        )
-        return [claim for claim in claims if claim.hold]
+        columns = np.flatnonzero(nodes).tolist()
+        return [claim for column in columns for claim in table.nodes[column].claims if claim.hold]
     holds = [claim for claim in placer.promised.values() if claim.hold]
-    return list(
-        itertools.compress(holds, nodes[placer.table.columns([hold.node for hold in holds])].tolist())
-    )
+    is_there = nodes[table.columns([hold.node for hold in holds])].tolist()
+    return list(itertools.compress(holds, is_there))
 
 
 def _worth_passing(placer: Placer, pod: PendingPod, offered: Mask) -> list[Claim]:

@@ -22,7 +22,8 @@ def review_victims(
     Victims are added where the slice needs more. Nothing is kept if victims of our own would be as cheap.
     """
     # If room is being made already, that node may now lack CPU.
-    if held := fleet.promised[pod.uid] if fleet.is_served(pod.uid) else None:
+    held = fleet.promised[pod.uid] if fleet.is_served(pod.uid) else None
+    if held:
         proposed = {name: theirs for name, theirs in proposed.items() if name == held.node}
     kept: dict[str, list[Claim]] = {}
     for tier in (rules.quick, rules):

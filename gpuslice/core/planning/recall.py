@@ -45,7 +45,7 @@ class _History:
 
 class RecallPlanner:
     def __init__(self, whole: WholeGpus, holders: Mapping[str, Holder], relied_on: Container[str]) -> None:
-        """These stay up to date."""
+        """The caller keeps all three up to date. `relied_on` has the holders with slices."""
         self._whole = whole
         self._holders = holders
         self._relied_on = relied_on

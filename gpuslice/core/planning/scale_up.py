@@ -37,7 +37,7 @@ class ScaleUpPlanner:
     def __init__(
         self, queue: Queue, placeholders: Mapping[str, Placeholder], other_schedulers: Container[str]
     ) -> None:
-        """The first two stay up to date."""
+        """The caller keeps `queue` and `placeholders` up to date."""
         self._queue = queue
         self._placeholders = placeholders
         self._other_schedulers = other_schedulers
@@ -193,9 +193,8 @@ class ScaleUpPlanner:
         unlinked = structs.replace(request, needs_nvlink=False)  # only a new node's enforcer can tell
         if screen_anywhere(request, terms) or _names_only_old_gpus(request.choice):
             return None
-        imagined = structs.replace(
-            terms, choice=GpuChoice(), quota=None, team_max=None
-        )  # such GPUs have no model
+        # An imagined GPU has no model to choose by, and the caller keeps count of the bounds.
+        imagined = structs.replace(terms, choice=GpuChoice(), quota=None, team_max=None)
         item = Item(pod.uid, unlinked, pod.resources, pod.priority, imagined)
         return (Where.of(pod.node_rules, request, pool), item, terms)
 

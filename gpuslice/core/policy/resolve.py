@@ -51,24 +51,23 @@ class Applicant(Struct, frozen=True, gc=False):
         return policy.class_of(self.namespace, self.request.service_class)
 
     def case(self, policy: Policy, pool_name: str = "", model: str = "", bounds: Bounds = UNBOUNDED) -> Case:
-        settings, pool, chosen = (
-            policy.for_pool(pool_name),
-            policy.pool(pool_name),
-            self.service_class(policy),
-        )
+        settings, pool = policy.for_pool(pool_name), policy.pool(pool_name)
+        chosen = self.service_class(policy)
         asks = tuple(_settled(ask, settings, chosen, _share(pool, model)) for ask in self.request.asks)
         request = structs.replace(self.request, asks=asks)
         terms = settings.terms(request)
         ceiling = chosen.ceiling if chosen else None
-        return request, structs.replace(
-            terms,
-            barred=self.class_problem(policy)
+        barred = (
+            self.class_problem(policy)
             or self._size_problem(request, ceiling)
             or _pool_problem(request, chosen, pool_name)
-            or terms.barred,
-            ceiling=ceiling
-            if ceiling and (self.wants_shares or ceiling.depends_on_the_gpu(request))
-            else None,
+            or terms.barred
+        )
+        depends_on_the_gpu = ceiling and (self.wants_shares or ceiling.depends_on_the_gpu(request))
+        return request, structs.replace(
+            terms,
+            barred=barred,
+            ceiling=ceiling if depends_on_the_gpu else None,
             tenancy=Tenancy(
                 self.namespace,
                 chosen.max_neighbours if chosen else None,

@@ -1,4 +1,4 @@
-"""What a pod asks for, as immutable values. `contract` reads them from annotations."""
+"""What a pod asks for, as immutable values. `parse` reads them from annotations."""
 
 from collections.abc import Iterable
 from enum import Enum, StrEnum
