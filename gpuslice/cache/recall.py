@@ -14,6 +14,7 @@ from gpuslice.core.policy.spec import Policy
 from gpuslice.core.request import keys, values
 from gpuslice.core.request.assignment import read_slices
 from gpuslice.core.request.parse import read_request
+from gpuslice.core.request.target import bound_target
 from gpuslice.core.request.types import OF_CLASS, OF_POOL, WHOLE, Ask, Size, resolve
 from gpuslice.core.state.node import Node
 from gpuslice.kube.records import Pod
@@ -37,8 +38,7 @@ def recall(pod: Pod, node: Node, policy: Policy) -> Applicant | None:
     usable_mib = next((gpu.usable_mib for gpu in node.gpus if gpu.uuid in gpus), 0)
     named, settings = request.service_class, policy.for_pool(node.traits.pool)
     chosen = policy.class_of(namespace, named)
-    regular = next(each.name for each in containers if each.regular)
-    target = annotations.get(keys.TARGET) or (regular if request.asks[1:] else request.asks[0].container)
+    target = bound_target(annotations, containers, [ask.container for ask in request.asks])
     usual_mode = (chosen and chosen.compute_mode) or settings.usual_mode
 
     def as_asked(ask: Ask) -> Ask:

@@ -18,6 +18,7 @@ from msgspec import Struct, structs
 from gpuslice.core.request import keys, typos, values
 from gpuslice.core.request.assignment import Slices, charged_mib, read_slices
 from gpuslice.core.request.quantity import format_mib, parse_quantity, to_mib
+from gpuslice.core.request.target import bound_target
 from gpuslice.core.request.types import Container
 from gpuslice.core.request.values import BadAnnotation
 
@@ -195,8 +196,7 @@ def read_sliced_pod(annotations: Annotations, containers: Sequence[Container]) -
         return None
     if not assignment:
         return None
-    usual = next((each.name for each in containers if each.regular and len(assignment) > 1), None)
-    target = annotations.get(keys.TARGET) or usual or assignment[0].container
+    target = bound_target(annotations, containers, [slices.container for slices in assignment])
     totals = {each.name: parse_quantity(each.memory_resource) for each in containers if each.memory_resource}
     counted = {
         s.container: -(-to_mib(total) // len(s.gpus))

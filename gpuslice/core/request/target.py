@@ -33,3 +33,12 @@ def candidates(annotations: Mapping[str, str], containers: Sequence[Container]) 
     regular = [container for container in containers if container.regular] or containers[:1]
     with_gpus = [c for c in regular if c.gpu_resource not in (None, "0") and c.name not in named]
     return [c.name for c in with_gpus or [c for c in regular if c.name not in HELPERS] or regular]
+
+
+def bound_target(
+    annotations: Mapping[str, str], containers: Sequence[Container], sliced: Sequence[str]
+) -> str:
+    """For a pod on a node. `sliced` names its containers that have an assignment."""
+    if named := annotations.get(keys.TARGET):
+        return named
+    return sliced[0] if len(sliced) == 1 else candidates(annotations, containers)[0]
