@@ -26,11 +26,8 @@ class Cluster:
 
     async def settings(self) -> list[Manifest]:
         """The nodes, the device plugins, and the ConfigMaps beside those."""
-        nodes, daemons = (
-            await self._list("v1", "Node"),
-            await self._list("apps/v1", "DaemonSet"),
-        )
-        plugins = [each for each in daemons if "plugin" in each.title]
+        nodes = await self._list("v1", "Node")
+        plugins = [each for each in await self._list("apps/v1", "DaemonSet") if "plugin" in each.title]
         for namespace in sorted({each.at("metadata", "namespace") for each in plugins}):
             plugins += await self._list("v1", "ConfigMap", namespace)
         return nodes + plugins
@@ -41,18 +38,7 @@ class Cluster:
         for version, kinds in _WORKLOADS.items():
             for kind in kinds:
                 found += filter(_is_to_move, await self._list(version, kind, namespace))
-        return [*self._once_each(found), *await self._list("scheduling.run.ai/v2", "Queue")]
-
-    def _once_each(self, manifests: list[Manifest]) -> Iterator[Manifest]:
-        owners = set()
-        for manifest in manifests:
-            owner = controller_of(manifest)
-            if not owner or (owner[:2] not in _LISTED and (manifest.kind, owner) not in owners):
-                if manifest.kind == "Pod":
-                    manifest.mapping("spec").pop("nodeName", None)  # the scheduler wrote it
-                yield manifest
-            # An operator's pods are alike. Its Deployments and Jobs may be different parts.
-            owners |= {("Pod", owner)}
+        return [*once_each(found), *await self._list("scheduling.run.ai/v2", "Queue")]
 
     async def _list(self, version: str, kind: str, namespace: str | None = None) -> list[Manifest]:
         """Only the objects that mention GPUs are built, since a cluster has many others."""
@@ -61,12 +47,9 @@ class Cluster:
         plural, found = f"{kind.lower()}s", list[Manifest]()
         try:
             async for page in self._api.pages(f"{root}{scope}/{plural}", {}):
-                for data in (
-                    data
-                    for data in map(bytes, page.items or ())
-                    if kind == "Node" or _ABOUT_GPUS.search(data)
-                ):
-                    found += (Manifest("", document, version, kind) for document in read_documents(data))
+                for data in map(bytes, page.items or ()):
+                    if kind == "Node" or _ABOUT_GPUS.search(data):
+                        found += (Manifest("", document, version, kind) for document in read_documents(data))
         except BadDocument as error:
             self.notes.append(Note(Subject(), f"one of the {plural} cannot be read: {error.problem}", True))
         except ApiError as error:
@@ -79,6 +62,21 @@ class Cluster:
                 )
                 self.notes.append(Note(Subject(), message, blocks=True))
         return found
+
+
+def once_each(manifests: list[Manifest]) -> Iterator[Manifest]:
+    """An operator's pods are alike, so one stands for all. Its Deployments and Jobs may differ."""
+    owners_of_pods = set()
+    for manifest in manifests:
+        owner = controller_of(manifest)
+        if owner and owner[:2] in _LISTED:
+            continue
+        if manifest.kind == "Pod":
+            if owner and owner in owners_of_pods:
+                continue
+            owners_of_pods.add(owner)
+            manifest.mapping("spec").pop("nodeName", None)  # the scheduler wrote it
+        yield manifest
 
 
 def controller_of(manifest: Manifest) -> tuple[str, str, str, str] | None:
