@@ -29,9 +29,7 @@ _NO_NODE = Outlook(Outcome.WAITS, "kube-scheduler's own checks rule out every no
 class Outlooks:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._policy = fleet, fleet.policy
-        self._queue_trial = Trial(
-            fleet, with_holds=False
-        )  # in which waiting pods take room, one after another
+        self._queue_trial = Trial(fleet, with_holds=False)  # in which waiting pods take room in turn
         self._plan = self._queue_trial.fork().plan  # from which one running pod at a time is taken
         self._allowed: dict[bytes, Mask] = {}
         self._elsewhere: dict[object, Outlook] = {}
@@ -134,9 +132,11 @@ class Outlooks:
         return Outlook(Outcome.STARTS, ", ".join(filter(None, traits)))
 
     def _allowed_for(self, pod: Pod) -> Mask:
-        """The nodes that its selector, node affinity and tolerations allow. Few pods differ in those."""
+        """The nodes that its own rules allow, whatever other pods are there. Few pods differ in those."""
         spec = pod.spec
-        key = msgspec.json.encode([spec.node_selector, spec.affinity.get("nodeAffinity"), spec.tolerations])
+        spreads = [(each.topology_key, each.when_unsatisfiable) for each in spec.topology_spread_constraints]
+        affinity = spec.affinity.get("nodeAffinity")
+        key = msgspec.json.encode([spec.node_selector, affinity, spec.tolerations, spreads])
         if key not in self._allowed:
             rules, nodes = self._queue_trial.rules_of(pod), self._fleet.nodes
             names = [name for name, node in nodes.items() if not any(rules.lasting_obstacles(node))]

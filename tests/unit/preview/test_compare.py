@@ -305,3 +305,9 @@ def test_a_bad_file_is_refused_before_any_cluster_is_asked(text, complaint):
     result = CliRunner().invoke(app, ["--context", "none", "policy", "diff", "-f", "-"], input=text)
     assert (result.exit_code, result.stdout) == (1, "")
     assert complaint in result.stderr
+
+
+def test_one_pods_topology_spread_does_not_keep_another_waiting():
+    by_zone = [{"topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}]
+    cluster = Cluster(quota("1Gi")).add("a", portion(0.5), topologySpreadConstraints=by_zone)
+    assert cluster.add("b", portion(0.5)).changes({}) == {"b": "starts: 0.5 of a GPU"}
