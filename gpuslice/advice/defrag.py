@@ -8,6 +8,7 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
+from gpuslice.advice.budgets import in_force, read_budgets
 from gpuslice.advice.trial import Trial
 from gpuslice.advice.volumes import read_volumes
 from gpuslice.cache.reach import Reach
@@ -22,13 +23,12 @@ from gpuslice.core.planning.moving.moves import Mover, Step
 from gpuslice.core.planning.moving.orders import FOR_A_WAITING_POD
 from gpuslice.core.planning.moving.pins import Pin
 from gpuslice.core.planning.order import queue_order
-from gpuslice.core.planning.pdb import Budgets
 from gpuslice.core.planning.plan import finish
 from gpuslice.core.request.quantity import format_mib
 from gpuslice.core.state.claim import Claim
 from gpuslice.fleet.gpu_names import GpuNames
 from gpuslice.fleet.load import ASK_FOR_THE_ROLE, Fleet
-from gpuslice.kube.api import Api, ignoring
+from gpuslice.kube.api import Api
 from gpuslice.kube.records import Pod
 from gpuslice.kube.records.cluster import DisruptionBudget
 from gpuslice.terminal.errors import Failure
@@ -101,7 +101,7 @@ async def plan_defrag(
     api: Api, fleet: Fleet, goal: Goal | None = None, most_moves: int = USUAL_MOST_MOVES
 ) -> DefragPlan:
     """With no goal: for the waiting pods if moves would help any, and otherwise to empty GPUs."""
-    planner = Planner(Trial(fleet), await read_budgets(api))
+    planner = await _planner_for(api, fleet)
     for pod, _ in fleet.cache.queue.waiting():
         planner.trial.volumes.update(await read_volumes(api, fleet.pods[pod.uid]))
     # In a thread, so that the console goes on serving its pages.
@@ -109,14 +109,14 @@ async def plan_defrag(
 
 
 async def plan_drain(api: Api, fleet: Fleet, node: str, uuid: str) -> DefragPlan:
-    planner = Planner(Trial(fleet), await read_budgets(api))
+    planner = await _planner_for(api, fleet)
     return await planner.with_volumes(api, lambda: asyncio.to_thread(planner.drain, node, uuid))
 
 
-async def read_budgets(api: Api) -> list[DisruptionBudget]:
-    with ignoring(403):
-        return await api.items("/apis/policy/v1/poddisruptionbudgets", DisruptionBudget)
-    raise Failure(f"you may not list disruption budgets, which moves must keep. {ASK_FOR_THE_ROLE}")
+async def _planner_for(api: Api, fleet: Fleet) -> "Planner":
+    if (budgets := await read_budgets(api)) is None:
+        raise Failure(f"you may not list disruption budgets, which moves must keep. {ASK_FOR_THE_ROLE}")
+    return Planner(Trial(fleet), budgets)
 
 
 class Planner:
@@ -124,8 +124,7 @@ class Planner:
 
     def __init__(self, trial: Trial, budgets: Sequence[DisruptionBudget]) -> None:
         self.trial, self._fleet = trial, trial.fleet
-        in_force = Budgets(filter(None, (each.budget() for each in budgets)))
-        self._rules = EvictionRules(self._fleet.now(), in_force)
+        self._rules = EvictionRules(self._fleet.now(), in_force(budgets))
         self._trusts_volumes = False
 
     async def with_volumes(self, api: Api, plan: Callable[[], Awaitable[DefragPlan]]) -> DefragPlan:
@@ -190,9 +189,8 @@ class Planner:
             movers = []
             for pending in unit:
                 pod = self._fleet.pods[pending.uid]
-                if (
-                    likeness := msgspec.json.encode([pod.spec, pod.metadata.labels, pod.ref[0]])
-                ) not in offers:
+                likeness = msgspec.json.encode([pod.spec, pod.metadata.labels, pod.metadata.namespace])
+                if likeness not in offers:
                     offers[likeness] = board.table.mask(trial.offered(trial.rules_of(pod)))
                 movers.append(Mover(pending, offers[likeness]))
             lending = trial.plan.fork()

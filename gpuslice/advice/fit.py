@@ -9,13 +9,12 @@ from msgspec import Struct, structs
 
 from gpuslice.advice.changing import changing_room, while_running
 from gpuslice.advice.explain import Explanation, Group, explain
-from gpuslice.advice.remedies import higher_bounds
+from gpuslice.advice.remedies import higher_bounds, smaller_group
 from gpuslice.advice.rollouts import max_unavailable
 from gpuslice.advice.scheduler_checks import Rules
 from gpuslice.advice.trial import Trial
 from gpuslice.core.policy.resolve import Applicant
 from gpuslice.core.policy.spec import Policy
-from gpuslice.core.request import keys
 from gpuslice.core.request.assignment import has_slices
 from gpuslice.core.request.refusal import Cause
 from gpuslice.fleet.load import VIEWER_ROLE, Fleet, NoAccess, load, pods_in
@@ -193,11 +192,9 @@ def _place(trial: Trial, party: Sequence[_Candidate]) -> Trial:
     if given < needed:
         cause, fact = Cause.GROUP_INCOMPLETE, f"its group needs {needed:,} pods, and the files make {given:,}"
     else:
-        cause, fact = (
-            Cause.GROUP_NO_ROOM,
-            f"its group needs {needed:,} pods at once, and {placed:,} would fit",
-        )
-    found = [f"Run it with {counted(placed, 'pod')}, and set {keys.GROUP_SIZE} to match."] * bool(placed)
+        cause = Cause.GROUP_NO_ROOM
+        fact = f"its group needs {needed:,} pods at once, and {placed:,} would fit"
+    found = [smaller_group(placed)] if placed else []
 
     def start(within: Trial) -> Trial | None:
         filled = within.fork()

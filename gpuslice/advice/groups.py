@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from gpuslice.advice import leavers, notes, remedies
+from gpuslice.advice.budgets import in_force
 from gpuslice.advice.explain import Explanation, Group, explain_nodes
 from gpuslice.advice.scheduler_checks import Rules
 from gpuslice.advice.surroundings import Surroundings
@@ -15,10 +16,8 @@ from gpuslice.core.planning.borrowing import BorrowingPlanner
 from gpuslice.core.planning.eviction_rules import EvictionRules
 from gpuslice.core.planning.groups import hardest_first, missing, waits_for_others
 from gpuslice.core.planning.partial_groups import PARTIAL_SECONDS
-from gpuslice.core.planning.pdb import Budgets
 from gpuslice.core.planning.plan import finish
 from gpuslice.core.planning.preemption import PreemptionPlanner
-from gpuslice.core.request import keys
 from gpuslice.core.request.refusal import Cause
 from gpuslice.core.state.claim import Claim
 from gpuslice.core.state.queue import PendingPod, Queue, Wait
@@ -147,13 +146,10 @@ def _on_its_size(trial: Trial, unit: Sequence[PendingPod]) -> Iterator[str]:
 def _smaller(trial: Trial, unit: Sequence[PendingPod], *, at_once: bool) -> Iterator[str]:
     """Unless it must start `at_once`, it may be a size for which other pods must end first."""
 
-    def run_with(count: int) -> str:
-        return f"Run it with {counted(count, 'pod')}, and set {keys.GROUP_SIZE} to match."
-
     if count := len(seat(trial, unit)[1]):
-        yield run_with(count)
+        yield remedies.smaller_group(count)
     elif not at_once and (count := len(seat(trial.emptied(), unit)[1])):
-        yield from _with_endings(run_with(count), trial, unit[:count])
+        yield from _with_endings(remedies.smaller_group(count), trial, unit[:count])
 
 
 def _with_endings(remedy: str, trial: Trial, unit: Sequence[PendingPod]) -> Iterator[str]:
@@ -181,9 +177,9 @@ def _victims(trial: Trial, party: Party, around: Surroundings, after: int) -> le
             queue.put(replace(member, wait=None)), Wait(now, table.offer(table.mask(names), names))
         )
     queue.excused = trial.fleet.cache.queue.excused
-    index, budgets = trial.fleet.cache.holder_index, (each.budget() for each in around.budgets or ())
+    index = trial.fleet.cache.holder_index
     planner = PreemptionPlanner(BorrowingPlanner(queue, index.holders, index.relied_on))
-    plan = finish(planner.plan(trial.placer, queue, EvictionRules(now, Budgets(filter(None, budgets)))))
+    plan = finish(planner.plan(trial.placer, queue, EvictionRules(now, in_force(around.budgets))))
     if not (plan and plan.evictions):
         return None
     going = list(filter(None, (trial.fleet.cache.ledger.claim(each.pod.uid) for each in plan.evictions)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from gpuslice.advice.budgets import MAY_CHOOSE_OTHERS
 from gpuslice.advice.rollouts import workload_of
 from gpuslice.advice.trial import Trial, as_pending
 from gpuslice.core.planning.entitlement import is_reclaim
@@ -83,7 +84,7 @@ def evictions(
 
 
 def describe_eviction(trial: Trial, victims: Victims, *, sure: bool) -> str:
-    doubt = " A disruption budget may make it choose others, or none." * (not sure)
+    doubt = "" if sure else MAY_CHOOSE_OTHERS
     return f"Wait for gpuslice to evict {victims}.{doubt}{_after_rivals_for(trial, victims.claims)}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gpuslice.advice.budgets import MAY_CHOOSE_OTHERS, in_force
 from gpuslice.advice.trial import Trial
 from gpuslice.core.planning.eviction_rules import EvictionRules
 from gpuslice.core.planning.pdb import Budgets
@@ -35,9 +36,9 @@ def outlook(trial: Trial, uid: str, budgets: Sequence[DisruptionBudget] | None) 
     )
     if not pod.may_preempt:
         return Outlook(f"{waits} No slice is evicted for it, because it has preemptionPolicy: Never.")
-    in_force = Budgets(filter(None, (each.budget() for each in budgets or ())))
+    kept = in_force(budgets)
 
-    def after(earlier: Iterable[WaitingPod], pod: WaitingPod, within: Budgets = in_force) -> Recall | None:
+    def after(earlier: Iterable[WaitingPod], pod: WaitingPod, within: Budgets = kept) -> Recall | None:
         rules = EvictionRules(trial.fleet.now(), within)
         search = RecallSearch(trial.placer, whole, index.holders.values(), index.relied_on, {}, rules)
         for other in earlier:
@@ -47,8 +48,8 @@ def outlook(trial: Trial, uid: str, budgets: Sequence[DisruptionBudget] | None) 
 
     queue = in_turn(whole)
     if recall := after(queue[: queue.index(pod)] if pod in queue else queue, pod):
-        doubt = " A disruption budget may make it choose others, or none."
-        return Outlook(f"{waits} {_describe(recall)}{doubt * bool(recall.victims and budgets is None)}", True)
+        doubt = MAY_CHOOSE_OTHERS if recall.victims and budgets is None else ""
+        return Outlook(f"{waits} {_describe(recall)}{doubt}", True)
     if after([], pod):
         reason = "The GPUs that could go back are for other whole-GPU pods, which are ahead of it."
     elif recall := after([], pod, Budgets()):

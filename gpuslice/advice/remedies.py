@@ -67,6 +67,10 @@ def other_requests(trial: Trial, pod: Pod, rules: Rules, applicant: Applicant) -
             yield f"Set {some_of(list(named))} to {mode}."
 
 
+def smaller_group(size: int) -> str:
+    return f"Run it with {counted(size, 'pod')}, and set {keys.GROUP_SIZE} to match."
+
+
 class _Bound(NamedTuple):
     name: str
     mib: int

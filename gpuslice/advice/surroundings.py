@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
+from gpuslice.advice.budgets import read_budgets
 from gpuslice.advice.rollouts import Rollout, read_rollout
 from gpuslice.advice.stale_nodes import WrittenLease, read_leases
 from gpuslice.fleet.load import Fleet
-from gpuslice.kube.api import Api, ignoring
+from gpuslice.kube.api import Api
 from gpuslice.kube.records import Pod
 from gpuslice.kube.records.cluster import DisruptionBudget
 
@@ -19,7 +20,4 @@ class Surroundings(Struct, frozen=True):
 
 
 async def read_surroundings(api: Api, fleet: Fleet, pod: Pod) -> Surroundings:
-    budgets = None
-    with ignoring(403):
-        budgets = await api.items("/apis/policy/v1/poddisruptionbudgets", DisruptionBudget)
-    return Surroundings(budgets, await read_rollout(api, pod), await read_leases(api, fleet))
+    return Surroundings(await read_budgets(api), await read_rollout(api, pod), await read_leases(api, fleet))
