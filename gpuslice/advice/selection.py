@@ -7,11 +7,10 @@ import msgspec
 
 from gpuslice.advice.pod_status import Subject
 from gpuslice.advice.targets import BUILT_IN, POD, Kind, kinds_in
-from gpuslice.fleet.load import explaining_denial, pods_path
-from gpuslice.kube.api import Api, ApiError, ignoring
+from gpuslice.fleet.load import explaining_denial, explaining_selector, pods_path
+from gpuslice.kube.api import Api, ignoring
 from gpuslice.kube.records import Json, Object
 from gpuslice.kube.records.detailed_pods import DetailedPod
-from gpuslice.terminal.errors import Failure
 
 _Key = tuple[str, str]  # kind and name
 
@@ -23,12 +22,8 @@ async def pods_matching(api: Api, namespace: str | None, selector: str = "") -> 
 
 
 async def items_matching(api: Api, path: str, selector: str) -> list[Json]:
-    try:
+    with explaining_selector(selector, "app=web"):
         return await api.items(path, Json, labelSelector=selector)
-    except ApiError as error:
-        if error.status == 400:
-            raise Failure(f"{selector!r} is not a label selector, such as app=web: {error}") from None
-        raise
 
 
 async def pods_of(api: Api, namespace: str, kind: Kind, name: str, pods: Sequence[Subject]) -> list[Subject]:

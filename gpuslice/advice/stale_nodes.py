@@ -35,8 +35,7 @@ class WrittenLease(Lease):
 
 async def read_leases(api: Api, fleet: Fleet) -> dict[str, WrittenLease]:
     """Only if a node is stale."""
-    nodes = filter(None, map(fleet.cache.ledger.node, fleet.nodes))
-    if all(node.traits.closed != Refusal(Cause.STALE) for node in nodes):
+    if all(node.traits.closed != Refusal(Cause.STALE) for node in fleet.ledger_nodes()):
         return {}
     return {each.name: each for each in await api.items(leases_path(fleet.install_namespace), WrittenLease)}
 

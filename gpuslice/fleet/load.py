@@ -11,11 +11,13 @@ from urllib.parse import quote
 from gpuslice.cache.cluster import ClusterCache
 from gpuslice.core.policy.spec import Policy
 from gpuslice.core.request.refusal import Cause, Refusal
+from gpuslice.core.state.node import Node as LedgerNode
 from gpuslice.core.state.team_use import TeamUse
 from gpuslice.kube.api import Api, ApiError, ignoring
 from gpuslice.kube.records import UNFINISHED, Node, Object, Pod
 from gpuslice.kube.server_clock import server_clock
 from gpuslice.kube.watch import Watch
+from gpuslice.terminal.errors import Failure
 
 T = TypeVar("T", bound=Object)
 
@@ -53,6 +55,9 @@ class Fleet:
     def policy(self) -> Policy:
         return self.cache.policy.current
 
+    def ledger_nodes(self) -> list[LedgerNode]:
+        return list(filter(None, map(self.cache.ledger.node, self.nodes)))
+
     def team_use(self) -> TeamUse:
         """It is kept between calls, so that a live page pays only for the nodes that have changed."""
         if self._team_use.policy is not self.policy:
@@ -63,8 +68,7 @@ class Fleet:
 
     def doubt(self) -> str | None:
         """What to check if no node at all can take slices."""
-        nodes = filter(None, map(self.cache.ledger.node, self.nodes))
-        refusals = {node.traits.closed for node in nodes if node.gpus}
+        refusals = {node.traits.closed for node in self.ledger_nodes() if node.gpus}
         if refusals == {Refusal(Cause.STALE)}:
             return (
                 f"No enforcer has a live Lease in the namespace {self.install_namespace}. "
@@ -108,6 +112,17 @@ def explaining_denial(namespace: str | None) -> Iterator[None]:
         if error.status == 403:
             pods = f"pods in the namespace {namespace}" if namespace else "pods in all namespaces"
             error.args = (f"you may not list {pods}. {ASK_FOR_THE_ROLE}, or name your own with -n",)
+        raise
+
+
+@contextlib.contextmanager
+def explaining_selector(selector: str, example: str) -> Iterator[None]:
+    """For a listing by labels that a user typed."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status == 400:
+            raise Failure(f"{selector!r} is not a label selector, such as {example}: {error}") from None
         raise
 
 

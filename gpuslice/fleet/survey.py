@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuslice.fleet.groups import describe_groups
-from gpuslice.fleet.load import VIEWER_ROLE, Fleet
+from gpuslice.fleet.load import VIEWER_ROLE, Fleet, explaining_selector
 from gpuslice.fleet.nodes import describe_nodes
 from gpuslice.fleet.own_pods import Source, nodes_of
 from gpuslice.fleet.teams import describe_teams
 from gpuslice.fleet.totals import groups_by, total, totals_by
 from gpuslice.fleet.view import GpuState, NodeView, Status, WaitingPod
 from gpuslice.fleet.waiting import waiting_pods
-from gpuslice.kube.api import Api, ApiError
+from gpuslice.kube.api import Api
 from gpuslice.kube.clock import stamp
 from gpuslice.kube.records import Object
 from gpuslice.terminal.errors import Failure
@@ -46,12 +46,8 @@ async def choose_nodes(
             name for name in chosen if source.policy.pool_of(source.nodes[name].metadata.labels) is wanted
         }
     if selector:
-        try:
+        with explaining_selector(selector, "pool=a100"):
             chosen &= {each.key for each in await api.items("/api/v1/nodes", Object, labelSelector=selector)}
-        except ApiError as error:
-            if error.status == 400:
-                raise Failure(f"{selector!r} is not a label selector, such as pool=a100: {error}") from None
-            raise
     return chosen
 
 

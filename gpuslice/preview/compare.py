@@ -156,13 +156,12 @@ def _named_namespaces(policy: Policy) -> Iterator[tuple[str, str]]:
 
 
 def _repriced(old: Fleet, proposed: Policy) -> list[str]:
-    nodes = filter(None, map(old.cache.ledger.node, old.nodes))
-    models = sorted({gpu.model for node in nodes for gpu in node.gpus if gpu.model})
+    models = sorted({gpu.model for node in old.ledger_nodes() for gpu in node.gpus if gpu.model})
     return [
         each for each in models if proposed.hourly_rates.reprices(old.policy.hourly_rates, each, old.now())
     ]
 
 
 def _caveats(fleet: Fleet) -> list[str]:
-    nodes = list(filter(None, map(fleet.cache.ledger.node, fleet.nodes)))
+    nodes = fleet.ledger_nodes()
     return [*caveats(fleet.policy, nodes), *overpromises(fleet.policy, nodes)]

@@ -12,7 +12,7 @@ class Replay:
         """This is quick, and afterwards the fleet may change."""
         self.policy, self._now, self._namespace = fleet.policy, fleet.now(), fleet.install_namespace
         self._pods, self._nodes = fleet.pods.copy(), fleet.nodes.copy()
-        nodes = filter(None, map(fleet.cache.ledger.node, fleet.nodes))
+        nodes = fleet.ledger_nodes()
         self._fresh = [node.name for node in nodes if node.traits.closed != Refusal(Cause.STALE)]
 
     def under(self, policy: Policy) -> Fleet:
