@@ -11,12 +11,13 @@ from gpuslice.terminal.words import printable
 
 NodeName = Annotated[str, Argument(metavar="NODE", autocompletion=options.complete_nodes, show_default=False)]
 GpuName = Annotated[str, Argument(metavar="GPU", help="Its index or UUID.", show_default=False)]
+Reason = Annotated[str, Option(metavar="TEXT", help="Why, for the next admin.")]
 
 
 def cordon(
     node: NodeName,
     gpu: GpuName,
-    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the next admin.")] = "",
+    reason: Reason = "",
     output: Output = Format.TEXT,
     kubeconfig: Kubeconfig = None,
     context: Context = None,

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from gpuslice.cli import options
-from gpuslice.cli.cordon import GpuName, NodeName, check_reason
+from gpuslice.cli.cordon import GpuName, NodeName, Reason, check_reason
 from gpuslice.cli.options import INSTALL_NAMESPACE, Context, Format, InstallNamespace, Kubeconfig, Output
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def defrag(
 def drain(
     node: NodeName,
     gpu: GpuName,
-    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the next admin.")] = "",
+    reason: Reason = "",
     dry_run: Annotated[bool, Option("--dry-run", help="Show the moves, and change nothing.")] = False,
     timeout: Annotated[
         int, Option(metavar="SECONDS", min=0, max=10**9, help="How long to wait for disruption budgets.")

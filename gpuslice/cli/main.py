@@ -98,7 +98,7 @@ for command in (
     top,
     ui,
     console,
+    migrate,
 ):
     app.command()(command)
-app.command()(migrate)
 app.add_typer(policy, name="policy")

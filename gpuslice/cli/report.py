@@ -26,6 +26,11 @@ _UNIT_SECONDS = {"w": 7 * 86400, "d": 86400, "h": 3600, "m": 60, "s": 1}
 _LONGEST_DAYS = 400
 _BY_LABEL = "label:"
 
+Headers = Annotated[
+    list[str] | None,
+    Option(metavar="'NAME: VALUE'", help="Send this to Prometheus, as X-Scope-OrgID. May be repeated."),
+]
+
 
 class Grouping(StrEnum):
     WORKLOAD = "workload"
@@ -50,9 +55,8 @@ def _grouping(text: str) -> str:
 def prometheus_url(text: str) -> str:
     try:
         parts = urlsplit(text)
-        if (
-            parts.netloc and "@" in parts.path + parts.query + parts.fragment
-        ):  # the user would pass for the host
+        after_host = parts.path + parts.query + parts.fragment
+        if parts.netloc and "@" in after_host:  # the user would pass for the host
             raise typer.BadParameter("write /, ? and # in a password as %2F, %3F and %23")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and text.isprintable():
             return text
@@ -129,10 +133,7 @@ def report(
         list[str] | None,
         Option(metavar="LABEL=VALUE", help="Only series with this label, as cluster=paris. May be repeated."),
     ] = None,
-    header: Annotated[
-        list[str] | None,
-        Option(metavar="'NAME: VALUE'", help="Send this to Prometheus, as X-Scope-OrgID. May be repeated."),
-    ] = None,
+    header: Headers = None,
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
     output: Annotated[

@@ -9,7 +9,7 @@ from typer import Option
 
 from gpuslice.cli import options
 from gpuslice.cli.options import AllNamespaces, Context, InstallNamespace, Kubeconfig
-from gpuslice.cli.report import prometheus_url
+from gpuslice.cli.report import Headers, prometheus_url
 from gpuslice.cli.status import Narrowing
 
 if TYPE_CHECKING:
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 Prometheus = Annotated[
     str | None,
     Option(envvar="GPUSLICE_PROMETHEUS", parser=prometheus_url, metavar="URL", help="For plots of past use."),
-]
-Headers = Annotated[
-    list[str] | None,
-    Option(metavar="'NAME: VALUE'", help="Send this to Prometheus, as X-Scope-OrgID. May be repeated."),
 ]
 
 

@@ -2,13 +2,13 @@
 
 import itertools
 import json
-import textwrap
 from collections.abc import Iterator
 
 import yaml
 
 from gpuslice.migrate.notes import Note
 from gpuslice.migrate.report import Report
+from gpuslice.terminal.layout import wrap
 from gpuslice.terminal.words import counted, printable
 
 _WIDTH = 100
@@ -48,23 +48,12 @@ def _lines(report: Report) -> Iterator[str]:
         yield from ("", title) if notes else ()
         for subject, about_it in itertools.groupby(notes, lambda note: str(note.subject)):
             yield from [f"  {subject}"] if subject else ()
-            yield from (line for note in about_it for line in _wrapped(note.message, "    * ", "      "))
+            yield from (line for note in about_it for line in wrap(note.message, _WIDTH, "    * "))
     if report.policy:
         yield from ("", "SharingPolicy (save it as policy.yaml)")
         yield from (f"  {line}" for line in yaml.safe_dump(report.policy, sort_keys=False).splitlines())
     if report.steps:
         yield from ("", "Steps")
     for number, step in enumerate(report.steps, 1):
-        yield from _wrapped(step.text, f"{number:3}. ", "     ")
+        yield from wrap(step.text, _WIDTH, f"{number:3}. ")
         yield from (f"       {command}" for command in step.commands)
-
-
-def _wrapped(text: str, first: str, rest: str) -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
