@@ -24,9 +24,8 @@ def lower_ceiling(
     highest = max(settled, key=lambda ask: ask.max_compute)
     lower = range(PER_PERCENT, highest.max_compute, PER_PERCENT)
     own = [keys.CONTAINER_CEILING.format(ask.container) for ask in written if ask.max_compute]
-    if fitting := bisect.bisect(
-        lower, False, key=lambda each: not fits(with_ceiling(highest.container, each))
-    ):
+    fitting = bisect.bisect(lower, False, key=lambda each: not fits(with_ceiling(highest.container, each)))
+    if fitting:
         key = keys.CONTAINER_CEILING.format(highest.container)
         yield f"Set {key} to {format_ceiling(lower[fitting - 1])} or less."
     elif own and fits(tuple(structs.replace(ask, max_compute=0) for ask in written)):

@@ -10,6 +10,7 @@ from gpuslice.core.policy.resolve import Applicant
 from gpuslice.core.request.quantity import format_mib
 from gpuslice.core.state.node import HOLDER_WANTS
 from gpuslice.kube.records import Node, Pod
+from gpuslice.kube.records.nodes import CORDON
 
 _AFFINITIES = {
     "node-affinity": "nodeAffinity",
@@ -45,9 +46,9 @@ def _edits(pod: Pod, node: Node, obstacle: Obstacle) -> dict[str, object]:
         case "node-selector":
             return {"node_selector": {k: v for k, v in spec.node_selector.items() if labels.get(k) == v}}
         case "taint" | "node-cordoned":
-            keys = ["node.kubernetes.io/unschedulable"] * (obstacle.cause == "node-cordoned")
-            keys = keys or [taint.key for taint in node.spec.taints]
-            return {"tolerations": [*spec.tolerations, *({"key": key, "operator": "Exists"} for key in keys)]}
+            taints = node.spec.taints if obstacle.cause == "taint" else [CORDON]
+            added = ({"key": taint.key, "operator": "Exists"} for taint in taints)
+            return {"tolerations": [*spec.tolerations, *added]}
         case spread.CAUSE:
             return {"topology_spread_constraints": []}
         case volumes.CAUSE:

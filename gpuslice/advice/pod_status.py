@@ -24,6 +24,7 @@ NO_REQUEST = (
     "as gpuslice lint does."
 )
 _MOST_EVENTS = 8
+_SCHEDULER_REASONS = ("Unschedulable", "SchedulerError")
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
@@ -103,9 +104,6 @@ def _describe(slices: Slices, names: GpuNames) -> str:
     request, limit = in_one_unit(slices.request_mib, slices.limit_mib)
     gpus = ", ".join(f"{names[uuid]} ({uuid})" if uuid in names else uuid for uuid in slices.gpus)
     return f"{slices.container} has {request} (limit {limit}, {slices.mode}) on {gpus}"
-
-
-_SCHEDULER_REASONS = ("Unschedulable", "SchedulerError")
 
 
 async def read_subject(api: Api, namespace: str, name: str) -> Subject | None:

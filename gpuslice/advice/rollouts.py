@@ -109,9 +109,11 @@ def find_deadlock(trial: Trial, pod: Pod, applicant: Applicant, rollout: Rollout
             "is ready, as is the default, it is deadlocked, and needs maxSurge: 0 and maxUnavailable: 1."
         )
         return Deadlock(note, [])
-    state = "may be deadlocked" if len(replicas) > rollout.available else "is deadlocked"
+    may_move_on = len(replicas) > rollout.available
+    state = "may be deadlocked" if may_move_on else "is deadlocked"
     note = f"The rollout of the Deployment {name} {state}: this pod {needs}, which stay until it is ready."
-    note += " A replica is not available yet, and the rollout may move on once it is." * ("may" in state)
+    if may_move_on:
+        note += " A replica is not available yet, and the rollout may move on once it is."
     resume, remedies = ", and resume its rollout" * rollout.paused, []
     if all(_frees_room(trial, pod, applicant, [each]) for each in old[:_REPLICAS_TRIED]):
         most = rollout.max_unavailable + 1

@@ -53,7 +53,7 @@ _NO_ENFORCER = Obstacle(
 
 class Trial:
     def __init__(self, fleet: Fleet, *, with_holds: bool = True) -> None:
-        # It keeps the fleet as it is, and the plan's own moves on.
+        # The placer keeps the fleet as it is. Only the plan changes, as pods are placed.
         self.placer = placer = _placer_for(fleet, with_holds)
         self.fleet = fleet
         self.names = sorted(fleet.nodes)

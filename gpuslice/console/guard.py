@@ -36,11 +36,8 @@ async def only_on_loopback(request: web.Request, handler: Handler) -> web.Stream
 @web.middleware
 async def only_our_own_page(request: web.Request, handler: Handler) -> web.StreamResponse:
     """A link from elsewhere may open the page, which holds no data. Only the page may fetch the rest."""
-    is_link = (request.method, request.path, request.headers.get("Sec-Fetch-Dest")) == (
-        "GET",
-        "/",
-        "document",
-    )
+    is_the_page = request.method == "GET" and request.path == "/"
+    is_link = is_the_page and request.headers.get("Sec-Fetch-Dest") == "document"
     if not (is_link or _is_same_origin(request)):
         raise web.HTTPForbidden(text="gpuslice answers only its own page.\n")
     # Another site's form cannot send this type, and its script would first have to be given leave.

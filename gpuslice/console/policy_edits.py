@@ -141,9 +141,8 @@ def _from_the_server(error: ApiError) -> list[FieldError]:
         return FieldError(path, re.sub(r"spec\S* in body |Invalid value: \"object\": ", "", cause.message))
 
     # It adds one with the field "<nil>", to say that it stopped at the others.
-    return [place(each) for each in error.causes if each.field.startswith("spec")] or [
-        FieldError("", error.message)
-    ]
+    causes = [place(each) for each in error.causes if each.field.startswith("spec")]
+    return causes or [FieldError("", error.message)]
 
 
 def _from_the_model(problem: Any) -> FieldError:

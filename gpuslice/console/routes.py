@@ -126,10 +126,8 @@ class Console:
         return await _stream(request, self.live.updates(person))
 
     async def _usage(self, request: web.Request, person: Person) -> object:
-        if (
-            len(nodes := {*request.query.getall("node", ()), *request.match_info.values()})
-            > _MOST_NODES_MEASURED
-        ):
+        nodes = {*request.query.getall("node", ()), *request.match_info.values()}
+        if len(nodes) > _MOST_NODES_MEASURED:
             raise Failure(f"Ask for at most {_MOST_NODES_MEASURED} nodes at a time")
         scope, pods = await self.live.scope_of(person), self.live.source.pods.values()
         own = [pod for pod in pods if pod.spec.node_name in nodes and scope.has(pod.metadata.namespace)]

@@ -35,7 +35,8 @@ _METRICS = (
     "gpuslice_slice_legacy_mps",
 )
 
-_Figures = dict[tuple[str, ...], float]  # by metric, namespace, pod, container and GPU
+_LABELS = ("namespace", "pod", "container", "gpu")
+_Figures = dict[tuple[str, ...], float]  # by metric and those labels
 
 
 class SliceUse(View):
@@ -113,10 +114,8 @@ def _slices_of(pod: Pod, notes: list[str]) -> Iterator[SliceUse]:
             notes.append(f"The assignment of {pod.ref} cannot be read: {error}")
             return
         if slices:
-            sizes, ceiling = (
-                (slices.request_mib, slices.limit_mib),
-                percent_of(slices.max_compute) / 100 or None,
-            )
+            sizes = slices.request_mib, slices.limit_mib
+            ceiling = percent_of(slices.max_compute) / 100 or None
             for gpu in slices.gpus:
                 yield SliceUse(
                     meta.namespace, meta.name, container.name, node, gpu, sharing, *sizes, max_compute=ceiling
@@ -132,8 +131,10 @@ async def _find_enforcers(
             pods_path(namespace), DetailedPod, labelSelector=_ENFORCERS, fieldSelector=running
         )
 
+    if not nodes:
+        return []
     if not fleet:
-        return await listed(f",spec.nodeName={min(nodes)}" if len(nodes) == 1 else "") if nodes else []
+        return await listed(f",spec.nodeName={min(nodes)}" if len(nodes) == 1 else "")
     names = (
         pod.metadata.name
         for pod in fleet.pods.values()
@@ -194,10 +195,7 @@ def _metrics_path(enforcer: DetailedPod) -> str:
 def _parse(body: bytes) -> _Figures:
     wanted = "\n".join(line for line in body.decode().split("\n") if line.startswith(_METRICS))
     return {
-        (
-            sample.name,
-            *(sample.labels.get(label, "") for label in ("namespace", "pod", "container", "gpu")),
-        ): (float(sample.value))
+        (sample.name, *(sample.labels.get(label, "") for label in _LABELS)): float(sample.value)
         for family in text_string_to_metric_families(wanted + "\n")
         for sample in family.samples
         if math.isfinite(sample.value)

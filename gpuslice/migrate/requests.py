@@ -260,9 +260,8 @@ class _Draft:
     def _replica(self, name: str, resource: str, count: str) -> dict[str, str]:
         offers = self.current.replicas(resource, self.selector)
         shared = sorted(filter(None, offers), key=lambda each: each.count)
-        is_on_shared_nodes = resource == old.RENAMED_GPU or self.selector.get(old.PRODUCT, "").endswith(
-            "-SHARED"
-        )
+        product = self.selector.get(old.PRODUCT, "")
+        is_on_shared_nodes = resource == old.RENAMED_GPU or product.endswith("-SHARED")
         if not shared and not is_on_shared_nodes:
             return {}
         self.result.system = System.TIME_SLICING

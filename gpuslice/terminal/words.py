@@ -1,4 +1,4 @@
-"""Small phrases and tables for reports."""
+"""Small phrases for reports."""
 
 from collections.abc import Sequence
 

@@ -114,9 +114,8 @@ class Reader:
 
     async def intervals(self, start: float, length: int) -> list[UsageInterval]:
         end, scrapes, steps = start + length, f"[{length}s]", f"[{length}s:{self._step}s]"
-        if not (
-            slices := await self._ask("max", self._identity, f"max_over_time({self._info}{scrapes})", end)
-        ):
+        slices = await self._ask("max", self._identity, f"max_over_time({self._info}{scrapes})", end)
+        if not slices:
             return []
         counts, spans, by_name, by_uid = await asyncio.gather(
             self._ask("max", self._identity, f"count_over_time({self._exists}{steps})", end),

@@ -118,10 +118,9 @@ def _describe_pod(report: why.Report) -> Iterator[str]:
     elif report.scheduler_says and not report.is_on_its_way:
         yield from section("The scheduler says", map(str, read_reasons(report.scheduler_says)))
     # Those repeat the pod's condition, or are over once it has a node.
-    stale: tuple[str, ...] = (
-        ("FailedScheduling", "NoGpuSlice") if report.explanation or report.node else ("FailedScheduling",)
-    )
-    stale += ("NoGpuSlice",) * report.is_on_its_way
+    stale = {"FailedScheduling"}
+    if report.explanation or report.node or report.is_on_its_way:
+        stale.add("NoGpuSlice")
     events = [
         each for each in report.events or () if each.reason not in stale or report.state is State.ABSENT
     ]
