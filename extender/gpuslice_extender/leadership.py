@@ -133,7 +133,7 @@ class Leadership:
         scale_up = ScaleUp(cluster, pods, notifier, borrower.planner, self._settings.routing.allowed)
         preemptor = Preemptor(cluster, api, evictor, notifier, requeuer, borrower.planner)
         resizer = Resizer(cluster, api, self.binder, notifier, evictor, self.places)
-        holds = HoldKeeper(cluster, api, notifier)
+        holds = HoldKeeper(cluster, api, notifier, requeuer)
         dispatcher = Dispatcher(cluster, api, self.inbox, evictor, notifier, borrower, self.places)
         defragmenter = Defragmenter(cluster, api, evictor, requeuer, borrower.planner, dispatcher)
         return [

@@ -7,15 +7,17 @@ from gpuslice.core.state.queue import RecordedHold
 from gpuslice.kube import clock
 from gpuslice.kube.api import STRATEGIC_MERGE_PATCH, Api, ignoring
 from gpuslice_extender.controllers.notifier import Notifier
+from gpuslice_extender.controllers.requeue import Requeuer
 from gpuslice_extender.state import SchedulerState
 from gpuslice_extender.turns import in_turns
 
 
 class HoldKeeper:
-    def __init__(self, cluster: SchedulerState, api: Api, notifier: Notifier) -> None:
+    def __init__(self, cluster: SchedulerState, api: Api, notifier: Notifier, requeuer: Requeuer) -> None:
         self._cluster = cluster
         self._api = api
         self._notifier = notifier
+        self._requeuer = requeuer
         self._planner = AgingPlanner()
         self._recorded = {
             pod.ref: pod.recorded_hold._replace(since=0) for pod in cluster.queue if pod.recorded_hold
@@ -29,6 +31,7 @@ class HoldKeeper:
         plan.holds = [hold for hold in plan.holds if not placer.is_served(hold.uid)]
         plan.ended_holds = [uid for uid in plan.ended_holds if not placer.is_served(uid)]
         cluster.change_holds(plan)
+        await self._requeuer.wake(plan.wake)
         for notice in plan.notices:
             await self._notifier.tell(notice)
 

@@ -93,8 +93,12 @@ class _Round:
         if allowance.gpus_left <= self._soon_due.saved_from(unit[0]):
             self._hopeless.add(likeness)
         elif holds := (yield from _holds_for(outlook, unit, allowance, self._now)):
-            self._plan.holds += holds
-            self._plan.notices += map(_news, holds)
+            # An earlier leader refused these, so only kube-scheduler knows where they may run.
+            if inherited := [pod for pod in unit if pod.wait and pod.wait.offer is None]:
+                self._plan.wake += inherited
+            else:
+                self._plan.holds += holds
+                self._plan.notices += map(_news, holds)
             self._soon_due.note_hold_for(unit[0])
         else:
             self._hopeless.add(likeness)

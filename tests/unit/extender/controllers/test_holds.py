@@ -149,6 +149,17 @@ async def test_a_new_leader_keeps_the_hold_from_its_first_answer():
     assert await rig.submit("small", gi(4)) is None
 
 
+async def test_a_new_leader_holds_nothing_until_kube_scheduler_says_where_the_pod_may_run():
+    rig = quarters()
+    await rig.submit("large", gi(16))
+    rig.restart()
+    await rig.round(AFTER + 1)
+    assert (rig.held("large"), rig.woken) == (None, ["large"])
+    await rig.schedule("large")
+    await rig.wait(2)
+    assert rig.held("large") == "a: GPU-a-0"
+
+
 async def test_a_held_pod_takes_room_that_comes_sooner_elsewhere():
     rig = quarters()
     assert await held_for_large(rig)
