@@ -22,7 +22,7 @@ def cordon(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Keep new slices off one GPU. Those that it has run on."""
+    """Keep new slices off one GPU. The slices that it has keep running."""
     check_reason(reason)
     _mark(node, gpu, reason, output, kubeconfig, context)
 

@@ -64,7 +64,7 @@ def plan(
     ] = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Compare a batch of jobs on shared GPUs with one GPU each: waves, makespan, GPU-hours and cost."""
+    """Compare a batch of jobs' time and cost on shared GPUs and on one GPU each."""
     from gpuslice.cli.text.plan import describe
     from gpuslice.qualify.slowdown import read_slowdown
     from gpuslice.simulate.plan import Batch, compare

@@ -59,7 +59,7 @@ def simulate(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Replay pods through the extender's placement, to see what sharing would save or who would wait."""
+    """Replay pods, to see what sharing would save or who would wait."""
     from gpuslice.core.request.values import BadAnnotation, read_portion
     from gpuslice.simulate.compare import compare
     from gpuslice.simulate.lists import read_workload

@@ -86,6 +86,6 @@ function Cordon({node, gpu}) {
     <input name="reason" maxlength="200" placeholder="Why, for the next admin" aria-label="Reason" autocomplete="off" ref=${focus} />
     <button class="button primary" aria-busy=${busy}>Cordon</button>
     <button class="button" type="button" onClick=${() => setAsking(false)}>Cancel</button>
-    ${refusal || html`<small>It takes no new slices. Those that it has run on.</small>`}
+    ${refusal || html`<small>It takes no new slices. The slices that it has keep running.</small>`}
   </form>`;
 }
