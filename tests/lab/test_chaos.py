@@ -42,7 +42,8 @@ def test_every_promise_holds_through_every_kind_of_fault(tmp_path):
     )
 
     assert figures.faults == {kind.name: 1 for kind in KINDS}
-    assert all(figures.counts[each] for each in ("bound", "resized", "groups", "moved", "under a budget"))
+    judged = ("bound", "resized", "groups", "moved", "under a budget", "above a guarantee")
+    assert all(figures.counts[each] for each in judged)
     assert figures.containers.seen
 
 

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+from collections import Counter
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,17 @@ from gpuslice.lab.errors import InvariantError, LabError
 from gpuslice.lab.node import missing_prerequisite
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+# A promise about one of these is judged only when it happens. The keys are those of the history's counts.
+_OCCASIONS = {
+    "resized": "Resizes granted",
+    "groups": "Groups started",
+    "held": "Pods that started after GPUs were held for them",
+    "above a guarantee": "Evictions for another team, judged against a guarantee",
+    "near a guarantee": "Evictions that left a team less than one such pod above its guarantee",
+    "moved": "Moves judged",
+    "under a budget": "Evictions judged against a disruption budget",
+}
 
 
 class Backend(StrEnum):
@@ -54,7 +66,7 @@ def main(
         sys.exit(f"error: cannot write to {logs}: {error.strerror}. Choose another folder with --logs")
     settings = Settings(seed, pods, faults, backend.value if real_node else None, slack, logs)
     try:
-        print(_report(settings, run(settings)))
+        print(report(settings, run(settings)))
     except (InvariantError, LabError) as error:
         sys.exit(f"error: {error}\nThe seed was {seed}, and the logs are in {logs}")
     print(f"\nThe logs are in {logs}")
@@ -70,7 +82,7 @@ def _log_to(folder: Path) -> None:
     logging.getLogger("gpuslice").setLevel(logging.DEBUG)
 
 
-def _report(settings: Settings, figures: Figures) -> str:
+def report(settings: Settings, figures: Figures) -> str:
     counts, machine = figures.counts, f"{os.cpu_count()} {platform.machine()} cores"
     kinds = ", ".join(
         f"{kind.name} {figures.faults[kind.name]}" for kind in KINDS if figures.faults[kind.name]
@@ -79,12 +91,7 @@ def _report(settings: Settings, figures: Figures) -> str:
         "Run": f"seed {settings.seed}, {figures.seconds:.0f} s on {machine}",
         "Pods, with holders": ", ".join(f"{counts[word]:,} {word}" for word in ("made", "bound", "evicted")),
         "Faults": f"{figures.faults.total()}: {kinds}",
-        "Resizes granted": f"{counts['resized']:,}",
-        "Groups started": f"{counts['groups']:,}",
-        "Pods that started after GPUs were held for them": f"{counts['held']:,}",
-        "Evictions for another team, judged against a guarantee": f"{counts['above a guarantee']:,}",
-        "Moves judged": f"{counts['moved']:,}",
-        "Evictions judged against a disruption budget": f"{counts['under a budget']:,}",
+        **{measure: f"{counts[key]:,}" for key, measure in _OCCASIONS.items()},
         "Changes to pods judged": f"{counts['changes']:,}",
         "After each round's last fault, all that fits ran in": ", ".join(
             f"{seconds:.0f} s" for seconds in figures.settling_seconds
@@ -96,7 +103,14 @@ def _report(settings: Settings, figures: Figures) -> str:
             f"{len(real.exposed)}, for at most {real.longest_seconds:.1f} s with the enforcer running"
         )
     lines = [f"| {measure} | {result} |" for measure, result in rows.items()]
-    return "\n".join(["\nNo promise was broken.\n", "| Measure | Result |", "|---|---|", *lines])
+    return "\n".join(["", "| Measure | Result |", "|---|---|", *lines, "", _verdict(counts)])
+
+
+def _verdict(counts: Counter[str]) -> str:
+    if missed := [f"  {measure}" for key, measure in _OCCASIONS.items() if not counts[key]]:
+        warning = "WARNING: no promise was broken, but some were NEVER JUDGED. This run had none of these:"
+        return "\n".join([warning, *missed, "Run again with more --pods."])
+    return "No promise was broken."
 
 
 if __name__ == "__main__":

@@ -116,6 +116,7 @@ class PodHistory:
             yield "it was evicted, though no pod that may have its room has waited since it was bound"
         yield from self._guarantees.broken_by_eviction(pod, pods)
         self.counts["above a guarantee"] = len(self._guarantees.taken_for_others)
+        self.counts["near a guarantee"] = len(self._guarantees.last_to_spare)
 
 
 def _is_evicted(pod: Json) -> bool:

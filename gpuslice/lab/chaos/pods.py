@@ -13,10 +13,12 @@ NAMESPACES = ("research", "serving", "students")
 HAND_MADE = {"gpuslice.test/kind": "hand-made"}
 REAL = {"gpuslice.test/kind": "real"}
 SCATTERED = {"gpuslice.test/kind": "scattered"}
+CONTESTED = {"gpuslice.test/kind": "contested"}
 LARGE = {"gpuslice.test/gpus": "large"}
 RATIONED, QUOTA_GIB = NAMESPACES[-1], 100
-# Its pods have one priority, so any that is evicted goes for another team, and tests the guarantee.
 TRAINING, TRAINING_MAX_GIB = "training", 140
+# Two teams with a node to themselves, which is too small for both guarantees.
+RIVALS, RIVALS_PODS_PER_SECOND = ("east", "west"), 2
 
 POLICY: Json = {
     "borrowing": {"returnAfterSeconds": 1},
@@ -31,6 +33,7 @@ POLICY: Json = {
     "teams": [
         {"name": "products", "namespaces": list(NAMESPACES[:2]), "guaranteed": "360Gi", "max": "480Gi"},
         {"name": "training", "namespaces": [TRAINING], "guaranteed": "60Gi", "max": f"{TRAINING_MAX_GIB}Gi"},
+        *({"name": name, "namespaces": [name], "guaranteed": "32Gi"} for name in RIVALS),
     ],
 }
 PRIORITIES: dict[str, Json] = {
@@ -44,6 +47,7 @@ _ENDINGS: tuple[Ending, ...] = ("finished", "deleted", "forced")
 _SHAPES = {"plain": 68, "class": 10, "two GPUs": 5, "whole": 2, "several": 10, "preference": 5}
 _PORTIONS = ("0.1", "0.125", "0.2", "0.25", "0.33", "0.5", "0.75")
 _SIZES_MIB = (512, 1024, 1500, 2048, 4096, 5000, 8192, 12288)
+_PODS_PER_CONTEST = 20
 
 
 class Life(NamedTuple):
@@ -116,6 +120,21 @@ def in_groups(rng: random.Random) -> Iterator[Life]:
         life = rng.uniform(5, 25), rng.uniform(2, 8), rng.choice(_ENDINGS)
         for member in range(size):
             yield Life(pod(f"job-{number}-{member}", TRAINING, dict(annotations), HAND_MADE), *life)
+
+
+def of_rivals(rng: random.Random) -> Iterator[Life]:
+    """One team fills the node, and the other asks for more than the first can spare. Then they trade places.
+
+    Elsewhere guarantees are seldom tested: the namespaces with none are reclaimed first, and a pod of higher
+    priority in the victim's own team explains any eviction. These pods have one priority, and those of one
+    contest end together, so only the guarantee stops the evictions.
+    """
+    for number in itertools.count():
+        contest, place = divmod(number, _PODS_PER_CONTEST)
+        team = RIVALS[(contest + (place >= _PODS_PER_CONTEST / 2)) % 2]
+        seconds = (_PODS_PER_CONTEST - place) / RIVALS_PODS_PER_SECOND
+        body = pod(f"rival-{number}", team, sized(rng.choice((5, 7))), CONTESTED)
+        yield Life(body, seconds, seconds, rng.choice(_ENDINGS))
 
 
 def replicated(rng: random.Random) -> Iterator[Json]:

@@ -80,6 +80,8 @@ class _Run:
         workload.add_stream(Stream(many, per_second=24, most_at_once=160, pace=settings.pace))
         jobs = pods.in_groups(self._rng("groups"))
         workload.add_stream(Stream(jobs, per_second=3, most_at_once=30, pace=settings.pace))
+        rivals = pods.of_rivals(self._rng("rivals"))
+        workload.add_stream(Stream(rivals, pods.RIVALS_PODS_PER_SECOND, most_at_once=40, pace=settings.pace))
         if stage.real:
             few = pods.for_the_real_node(self._rng("real pods"))
             workload.add_stream(Stream(few, per_second=1, most_at_once=7))
@@ -132,8 +134,10 @@ class _Run:
         crew.until(scattering.done, "the scattering of replicas to end")
 
     def _wait_before_stopping_placement(self) -> None:
-        """Or a short run might judge no move, and the node's faults would have to sit out the others."""
-        self._stage.crew.until(lambda: self._stage.history.counts["moved"], "a pod to be moved")
+        """Or a short run might judge no move and no guarantee, and the node's faults would find no slice."""
+        crew, counts = self._stage.crew, self._stage.history.counts
+        crew.until(lambda: counts["moved"], "a pod to be moved")
+        crew.until(lambda: counts["above a guarantee"], "a team to reclaim room from another")
         if self._stage.real:
             faults.busy_node(self._stage)
 

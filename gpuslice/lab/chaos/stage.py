@@ -5,20 +5,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpuslice.lab.chaos import pods
 from gpuslice.lab.chaos.clocks import Skew
 from gpuslice.lab.chaos.containers import ContainerHistory
 from gpuslice.lab.chaos.crew import Crew
 from gpuslice.lab.chaos.history import PodHistory
-from gpuslice.lab.chaos.pods import (
-    HAND_MADE,
-    LARGE,
-    NAMESPACES,
-    POLICY,
-    PRIORITIES,
-    REAL,
-    SCATTERED,
-    TRAINING,
-)
 from gpuslice.lab.chaos.rules import Rules
 from gpuslice.lab.cluster import Lab
 from gpuslice.lab.controlplane.credentials import ENFORCER
@@ -34,6 +25,7 @@ _HAND_MADE_NODES = (16384, 16384, 24576, 24576, 40960, 40960)
 _RESERVED_MIB = 451
 REAL_GPUS = (16384,) * 3
 SCATTERED_GPUS = (16384,) * 4
+_CONTESTED_GPUS = (16384,) * 4
 _LEASE_SECONDS = 40  # an enforcer's
 
 
@@ -66,15 +58,16 @@ class Stage:
 
         self._add_policy()
         for number, size in enumerate(_HAND_MADE_NODES):
-            labels = HAND_MADE | (LARGE if size == max(_HAND_MADE_NODES) else {})
+            labels = pods.HAND_MADE | (pods.LARGE if size == max(_HAND_MADE_NODES) else {})
             self._add_node(f"node-{number}", [size] * 4, labels)
-        self._add_node("scattered", SCATTERED_GPUS, SCATTERED)
+        self._add_node("scattered", SCATTERED_GPUS, pods.SCATTERED)
+        self._add_node("contested", _CONTESTED_GPUS, pods.CONTESTED)
         self.lab.plane.start_controllers("replicaset", "disruption")
         real = self.crew.start(lambda: self._start_real_node(backend, slack_seconds)) if backend else None
         self.replicas = deployment.start(*(proxy.kubeconfig for proxy in self.extender_proxies), linked=True)
         self.schedulers = [replica.start_scheduler(wait=False) for replica in self.replicas]
         self.crew.until(lambda: real is None or self.real, "the real node")
-        self.rules = Rules(self.lab.api.items("/api/v1/nodes"), POLICY)
+        self.rules = Rules(self.lab.api.items("/api/v1/nodes"), pods.POLICY)
         self.history = PodHistory(self.rules)
         self.history.start_at_present(self.lab.api)
         self.crew.repeat(0.02, lambda: self.history.follow(self.lab.api))
@@ -122,19 +115,19 @@ class Stage:
 
     def _add_policy(self) -> None:
         api = self.lab.api
-        for namespace in (*NAMESPACES, TRAINING):
+        for namespace in (*pods.NAMESPACES, pods.TRAINING, *pods.RIVALS):
             api.create("/api/v1/namespaces", {"metadata": {"name": namespace}})
-        for name, fields in PRIORITIES.items():
+        for name, fields in pods.PRIORITIES.items():
             api.create("/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": name}, **fields})
         self.lab.install_crd()
-        policy = {"apiVersion": "gpuslice.dev/v1alpha1", "kind": "SharingPolicy", "spec": POLICY}
+        policy = {"apiVersion": "gpuslice.dev/v1alpha1", "kind": "SharingPolicy", "spec": pods.POLICY}
         api.create("/apis/gpuslice.dev/v1alpha1/sharingpolicies", policy | {"metadata": {"name": "default"}})
 
     def _start_real_node(self, backend: Backend, slack_seconds: float) -> None:
         node = self.lab.start_real_node(
             REAL_GPUS, backend=backend, reserved_mib=_RESERVED_MIB, dedicated=False
         )
-        self.lab.api.patch(node.path, {"metadata": {"labels": REAL}})
+        self.lab.api.patch(node.path, {"metadata": {"labels": pods.REAL}})
         self.proxies.append(proxy := self.lab.start_proxy(ENFORCER))
         skew = Skew(proxy.kubeconfig)
         enforcer = node.start_enforcer(["--xid-seconds=3"], kubeconfig=proxy.kubeconfig, wait=False)

@@ -104,6 +104,7 @@ class Guarantees:
         self._outranked_at_home: set[str] = set()
         self._reclaimable: set[str] = set()
         self.taken_for_others: set[str] = set()
+        self.last_to_spare: set[str] = set()  # of those: one more of that size would have been too many
 
     def note(self, pod: Json, pods: Sequence[Json]) -> None:
         """`pods` are all that there are, just after a change to `pod`."""
@@ -142,11 +143,14 @@ class Guarantees:
         self.taken_for_others.add(uid)
         left = (
             self._teams.charge(each for other, each in moment.items() if other not in self.taken_for_others)
-            for moment in reversed(self._moments[team])
+            for moment in self._moments[team]
             if uid in moment
         )
-        if not any(mib >= team.guaranteed_mib for mib in left):
+        surplus = max(left, default=0) - team.guaranteed_mib
+        if surplus < 0:
             yield f"its eviction left the team {team.name} below its guarantee of {team.guaranteed_mib} MiB"
+        elif surplus < self._teams.charge([self._teams.footprint(pod)]):
+            self.last_to_spare.add(uid)
 
 
 def _rank(pod: Json) -> tuple[int, str]:

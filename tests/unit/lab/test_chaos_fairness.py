@@ -1,8 +1,13 @@
 """What the chaos run's checker accepts and refuses of teams, groups and holds."""
 
+from collections import Counter
+
 import pytest
 
+from gpuslice.lab.chaos.__main__ import report
+from gpuslice.lab.chaos.history import PodHistory
 from gpuslice.lab.chaos.rules import Rules
+from gpuslice.lab.chaos.run import Figures, Settings
 from tests.builders import sized
 from tests.unit.lab.test_chaos_checker import ALONE, EVICTED, NODE, POLICY, assert_judged, bound, gone, pod
 
@@ -62,6 +67,27 @@ HISTORIES = {
 @pytest.mark.parametrize(("changes", "complaint"), HISTORIES.values(), ids=HISTORIES)
 def test_every_moment_of_the_history_is_judged(changes, complaint):
     assert_judged(FAIR, changes, complaint)
+
+
+def test_an_eviction_is_near_a_guarantee_only_if_one_more_would_break_it():
+    history = PodHistory(Rules([NODE], FAIR))
+    counted = []
+    for change in (*SAFE, bound("fourth", "250Mi", namespace="safe"), URGENT, *map(evicted, SAFE[:2])):
+        history.note("MODIFIED", change)
+        counted.append((history.counts["above a guarantee"], history.counts["near a guarantee"]))
+    assert counted[-3:] == [(0, 0), (1, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("reclaims", [0, 1])
+def test_the_report_ends_with_a_warning_if_a_promise_was_never_judged(reclaims):
+    counts = Counter(["resized", "groups", "held", "moved", "under a budget", "near a guarantee"])
+    counts["above a guarantee"] = reclaims
+    verdict = report(Settings(1, 1, 0, None, 0), Figures(counts=counts)).rpartition("\n\n")[2]
+    if reclaims:
+        assert verdict == "No promise was broken."
+    else:
+        assert "NEVER JUDGED" in verdict
+        assert verdict.splitlines()[1:-1] == ["  Evictions for another team, judged against a guarantee"]
 
 
 ENDINGS = {
