@@ -4,12 +4,9 @@ import asyncio
 import contextlib
 import gc
 import random
-import time
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
-from benchmarks.cluster import GPU_MIB, assignment, pod, reported_node
+from benchmarks.cluster import GPU_MIB, as_stored, assignment, cpu_of_each_turn, pod, reported_node
 from benchmarks.figure import Figure
 from gpuslice.core.planning.aging import AgingPlanner
 from gpuslice.core.planning.borrowing import BorrowingPlanner
@@ -54,12 +51,7 @@ async def _turns() -> list[float]:
         finish(cluster.warmup.observe(cluster.placer))
         gc.freeze()  # as the extender does once it is ready
         for sizes, gpus in _PODS:
-            work = asyncio.create_task(_serve(cluster, _awkward(sizes, gpus)))
-            while not work.done():
-                before = time.thread_time()
-                await asyncio.sleep(0)
-                turns.append(time.thread_time() - before)
-            work.result()
+            turns += await cpu_of_each_turn(asyncio.create_task(_serve(cluster, _awkward(sizes, gpus))))
     return turns
 
 
@@ -90,9 +82,8 @@ async def _serve(cluster: SchedulerState, asking: Pod) -> None:
 def _awkward(sizes: Sequence[int], gpus: int) -> Pod:
     asks = {keys.CONTAINER_REQUEST.format(f"c{at}"): f"{mib}Mi" for at, mib in enumerate(sizes)}
     body = pod("awkward", asks | {keys.GPU_COUNT: str(gpus)}, priority=9)
-    body["metadata"]["uid"] = "awkward"
     body["spec"]["containers"] = [{"name": f"c{at}"} for at in range(len(sizes))]
-    return msgspec.convert(body | {"status": {"conditions": [{"reason": "Unschedulable"}]}}, Pod)
+    return as_stored(body | {"status": {"conditions": [{"reason": "Unschedulable"}]}})
 
 
 def _fleet(tenants: int) -> SchedulerState:
@@ -103,14 +94,12 @@ def _fleet(tenants: int) -> SchedulerState:
     for number in range(_NODES):
         name, lends = f"n{number}", number % 10 == 0
         labels = {"pool": f"p{number % 3}", keys.DEDICATED: str(not lends).lower()}
-        cluster.put_node(
-            reported_node(name, labels, _GPUS // (4 if lends else 1), "free" if lends else "absent")
-        )
+        gpus, kubelet, slices = (_GPUS // 4, "free", 0) if lends else (_GPUS, "absent", _GPUS * tenants)
+        cluster.put_node(reported_node(name, labels, gpus, kubelet))
         cluster.ledger.set_lease(name, 100)
-        for slot in range(_GPUS * tenants * (not lends)):
+        for slot in range(slices):
             mib = int(GPU_MIB * rng.uniform(0.55 + tenants / 25, 1)) // tenants
             body = pod(f"{name}-{slot}", assignment(name, slot % _GPUS, mib), cpu="10m", nodeName=name)
-            body["metadata"]["uid"] = body["metadata"]["name"]
-            cluster.put_pod(msgspec.convert(body, Pod))
+            cluster.put_pod(as_stored(body))
     cluster.catch_up()
     return cluster

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import sysconfig
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,13 +17,14 @@ from gpuslice.core.request.assignment import Slices, write_assignment
 from gpuslice.core.request.types import ComputeMode, Request, SharingMode
 from gpuslice.kube.api import Api, Page
 from gpuslice.kube.policy import PATH
-from gpuslice.kube.records import Node
+from gpuslice.kube.records import Node, Pod
 from gpuslice.lab.api import Json
 from gpuslice.lab.cluster import Lab
 from gpuslice.lab.controlplane.handmade_nodes import gpu_uuid
 from gpuslice.lab.controlplane.services import Extender
 
 PODS = "/api/v1/namespaces/default/pods"
+GPUSLICE = Path(sysconfig.get_path("scripts")) / "gpuslice"
 GPU_MIB = 81008
 SIZES_MIB = (GPU_MIB, 95_000, 143_000)
 
@@ -79,6 +81,12 @@ def pod(
     }
 
 
+def as_stored(body: Json, **metadata: str) -> Pod:
+    """For the benchmarks that need no API server. Its name is its UID."""
+    body["metadata"] |= {"uid": body["metadata"]["name"], **metadata}
+    return msgspec.convert(body, Pod)
+
+
 def assignment(node: str, index: int, mib: int) -> dict[str, str]:
     slices = Slices("app", (gpu_uuid(node, index),), mib, mib, ComputeMode.TIME_SLICING)
     return write_assignment([slices], Request(()), SharingMode.ENFORCED)
@@ -100,10 +108,8 @@ def filter_bodies(names: Sequence[str], gpus: int, count: int) -> Iterator[tuple
             request = {keys.WHOLE_GPUS: str(gpus)}
         elif not fits:
             request |= {keys.GROUP: "incomplete", keys.GROUP_SIZE: "64"}
-        body, job = (
-            pod(name, request),
-            {"kind": "Job", "name": name, "uid": f"job-{number}", "controller": True},
-        )
+        body = pod(name, request)
+        job = {"kind": "Job", "name": name, "uid": f"job-{number}", "controller": True}
         body["metadata"] |= {"namespace": "default", "uid": name, "ownerReferences": [job]}
         yield msgspec.json.encode({"Pod": body, "NodeNames": rng.choice(orders)}), fits
 
@@ -160,6 +166,17 @@ async def bindings(api: Api, path: str = PODS) -> AsyncIterator[asyncio.Queue[fl
         task = tasks.create_task(watch())
         yield times
         task.cancel()
+
+
+async def cpu_of_each_turn(work: asyncio.Task[object]) -> list[float]:
+    """The seconds that each turn of the event loop takes, until the work is done."""
+    turns = []
+    while not work.done():
+        before = time.thread_time()
+        await asyncio.sleep(0)
+        turns.append(time.thread_time() - before)
+    work.result()
+    return turns
 
 
 def cpu_seconds(pid: int) -> float:

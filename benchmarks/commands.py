@@ -7,12 +7,11 @@ import resource
 import statistics
 import subprocess
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.cluster import GPU_MIB
+from benchmarks.cluster import GPU_MIB, GPUSLICE
 from benchmarks.figure import Figure
 from benchmarks.residents import add_residents
 from gpuslice.kube.api import connect, leases_path
@@ -22,12 +21,11 @@ from gpuslice.lab.controlplane.plane import NAMESPACE
 
 _NODES, _GPUS, _SLICED = 1000, 8, 10  # every pod has a slice, which is the most work for `status`
 _RUNS = 7
-_GPUSLICE = Path(sysconfig.get_path("scripts")) / "gpuslice"
 
 
 def measure() -> Iterator[Figure]:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed command does not compile itself each time
-    (seconds, _), (bare, _) = _time(_GPUSLICE, "--help"), _time(sys.executable, "-c", "pass")
+    (seconds, _), (bare, _) = _time(GPUSLICE, "--help"), _time(sys.executable, "-c", "pass")
     yield Figure(
         "`gpuslice --help`", f"{seconds:.2f} s", f"Python alone: {bare:.2f} s", "< 0.3 s", seconds < 0.3
     )
@@ -37,7 +35,7 @@ def measure() -> Iterator[Figure]:
         for name in names:
             lab.add_node(name, [GPU_MIB] * _GPUS)
         add_residents(lab, names, _GPUS, 0, _SLICED)
-        command = (_GPUSLICE, "status", f"--kubeconfig={lab.kubeconfig}")
+        command = (GPUSLICE, "status", f"--kubeconfig={lab.kubeconfig}")
         report = json.loads(subprocess.check_output([*command, "--output=json"]))
         shown = report["summary"]["gpus"], report["namespaces"][0]["pods"]
         if shown != (_NODES * _GPUS, _NODES * _SLICED):

@@ -9,17 +9,15 @@ import contextlib
 import re
 import statistics
 import subprocess
-import sysconfig
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import aiohttp
 from selenium.webdriver import Chrome
 
 from benchmarks.browser import start_chromium
-from benchmarks.cluster import GPU_MIB, assignment, pod, set_policy
+from benchmarks.cluster import GPU_MIB, GPUSLICE, assignment, pod, set_policy
 from benchmarks.figure import Figure
 from benchmarks.residents import add_residents
 from gpuslice.core.policy.spec import NAME
@@ -32,7 +30,6 @@ _NODES, _GPUS, _SLICED = 1000, 8, 10
 _ADMINS, _AUTHORS = 10, 40  # each author has a namespace and a team of her own, so that no two share a view
 _CHANGES = 20
 _RBAC = "/apis/rbac.authorization.k8s.io/v1"
-_GPUSLICE = Path(sysconfig.get_path("scripts")) / "gpuslice"
 # Ends once the headline counts this many pods, and that frame has been drawn.
 _UNTIL_DRAWN = """
 const [pods, done] = arguments;
@@ -114,7 +111,7 @@ def _add_pod(lab: Lab, author: int, name: str) -> None:
 @contextlib.contextmanager
 def _console(lab: Lab) -> Iterator[str]:
     address = f"127.0.0.1:{lab.workspace.free_port()}"
-    command = [str(_GPUSLICE), "console", f"--kubeconfig={lab.kubeconfig}", f"--listen={address}"]
+    command = [str(GPUSLICE), "console", f"--kubeconfig={lab.kubeconfig}", f"--listen={address}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             if not (process.stdout and process.stdout.readline()):

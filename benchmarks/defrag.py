@@ -5,15 +5,13 @@ import random
 import time
 from collections.abc import Iterator
 
-import msgspec
-
-from benchmarks.cluster import GPU_MIB, assignment, pod, reported_node
+from benchmarks.cluster import GPU_MIB, as_stored, assignment, pod, reported_node
 from benchmarks.figure import Figure
 from gpuslice.advice.defrag import Goal, Planner
 from gpuslice.advice.trial import Trial
 from gpuslice.core.request import keys
 from gpuslice.fleet.load import Fleet
-from gpuslice.kube.records import Json, Pod
+from gpuslice.kube.records import Json
 
 _NODES, _GPUS, _WAITING = 1000, 8, 100
 _MOST_SECONDS = 5
@@ -52,8 +50,7 @@ def _fleet(draw: random.Random, least: float, most: float) -> Fleet:
     fleet = Fleet("gpuslice", lambda: _NOW)
 
     def put(body: Json) -> None:
-        body["metadata"] |= {"uid": body["metadata"]["name"], "namespace": "default"}
-        record = fleet.pods[body["metadata"]["uid"]] = msgspec.convert(body, Pod)
+        record = fleet.pods[body["metadata"]["name"]] = as_stored(body, namespace="default")
         fleet.cache.put_pod(record)
 
     for name in (f"n{number}" for number in range(_NODES)):

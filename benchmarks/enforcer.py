@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import nri_relay
+from benchmarks.cluster import PODS, peak_mib
 from benchmarks.figure import Figure
 from gpuslice.lab.api import Json
 from gpuslice.lab.cluster import Lab
@@ -32,7 +33,6 @@ from gpuslice.lab.waiting import wait_for
 GPUS, SLICES, CONTAINERS_PER_POD = 8, 200, 25
 PASSING_CONTAINERS = 150  # of each kind; each is created, started, stopped and removed
 IDLE_SECONDS = 30
-PODS = "/api/v1/namespaces/default/pods"
 RELAY_SOCKET = "/run/timed-nri.sock"
 
 
@@ -112,7 +112,7 @@ def _run() -> Run:
                 _wait_for_phase(lab, name, "Succeeded")
                 lab.api.delete(f"{PODS}/{name}")
         lab.check()
-        return Run(_read_events(timings), _peak_mib(pid), idle_percent)
+        return Run(_read_events(timings), peak_mib(pid), idle_percent)
 
 
 def _start_relay(node: RealNode) -> Path:
@@ -174,11 +174,6 @@ def _cpu_seconds(pid: int) -> float:
     """User and system time, with that of the commands that it ran."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-
-
-def _peak_mib(pid: int) -> float:
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) / 1024
 
 
 if __name__ == "__main__":

@@ -55,11 +55,6 @@ def measure_shares() -> Iterator[Figure]:
             )
 
 
-def shares(case: str, seed: int, *, has_teams: bool) -> np.ndarray:
-    """Each team's percentage of all that was allocated."""
-    return _as_shares(np.array(allocations(case, seed, has_teams=has_teams)))
-
-
 def allocations(case: str, seed: int, *, has_teams: bool) -> list[float]:
     """Each team's percentage of the fleet."""
     rng, jobs = random.Random(seed), list[Job]()

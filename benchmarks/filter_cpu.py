@@ -7,9 +7,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
-import msgspec
-
-from benchmarks.cluster import GPU_MIB, SIZES_MIB, TEAMS, assignment, filter_bodies, pod, reported_node
+from benchmarks.cluster import (
+    GPU_MIB,
+    SIZES_MIB,
+    TEAMS,
+    as_stored,
+    assignment,
+    filter_bodies,
+    pod,
+    reported_node,
+)
 from benchmarks.figure import Figure
 from gpuslice.core.planning.aging import AgingPlanner
 from gpuslice.core.planning.plan import finish
@@ -103,6 +110,4 @@ def _fleet(names: Sequence[str], pools: int, clock: Callable[[], float]) -> Sche
 
 
 def _running(name: str, node: str, index: int, mib: int) -> Pod:
-    body = pod(name, assignment(node, index, mib), nodeName=node)
-    body["metadata"] |= {"uid": name, "namespace": "default"}
-    return msgspec.convert(body, Pod)
+    return as_stored(pod(name, assignment(node, index, mib), nodeName=node), namespace="default")

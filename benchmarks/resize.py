@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
+from benchmarks.cluster import PODS
 from benchmarks.figure import Figure
 from gpuslice.core.request import keys
 from gpuslice.lab.cluster import Lab
@@ -16,7 +17,6 @@ from gpuslice.lab.node.images import WORKLOAD_IMAGE
 from gpuslice.lab.waiting import wait_for
 
 RESIZES = 40
-PODS = "/api/v1/namespaces/default/pods"
 _POD = {
     "metadata": {"name": "resized", "annotations": {keys.MIB: "2048"}},
     "spec": {

@@ -5,13 +5,11 @@ import random
 import time
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
-from benchmarks.cluster import GPU_MIB, assignment, pod, reported_node
+from benchmarks.cluster import GPU_MIB, as_stored, assignment, cpu_of_each_turn, pod, reported_node
 from benchmarks.figure import Figure
 from gpuslice.core.request import keys
-from gpuslice.kube.records import Pod
 from gpuslice_extender.metrics.counters import Counters
 from gpuslice_extender.metrics.gauges import gauges
 from gpuslice_extender.state import SchedulerState
@@ -39,9 +37,7 @@ def _fleet() -> SchedulerState:
         cluster.ledger.set_lease(name, time.time() + 3600)
         for slot in range(_SLICES):
             slices = assignment(name, slot // 2, rng.randrange(10_000, GPU_MIB // 2, 1000))
-            body = pod(f"{name}-{slot}", slices, nodeName=name)
-            body["metadata"]["uid"] = body["metadata"]["name"]
-            cluster.put_pod(msgspec.convert(body, Pod))
+            cluster.put_pod(as_stored(pod(f"{name}-{slot}", slices, nodeName=name)))
     cluster.catch_up()
     return cluster
 
@@ -53,9 +49,5 @@ async def _scrape(cluster: SchedulerState) -> tuple[list[float], float]:
         counters = Counters(cluster)
         return sum([len(text.encode()) for _ in range(_SCRAPES) async for text in gauges(cluster, counters)])
 
-    turns, scraping = [], asyncio.create_task(scrape())
-    while not scraping.done():
-        before = time.thread_time()
-        await asyncio.sleep(0)
-        turns.append(time.thread_time() - before)
-    return turns, scraping.result() / _SCRAPES
+    scraping = asyncio.create_task(scrape())
+    return await cpu_of_each_turn(scraping), scraping.result() / _SCRAPES

@@ -146,9 +146,7 @@ async def _latencies(lab: Lab, api: Api) -> tuple[list[float], list[float]]:
                 started = time.perf_counter()
                 await api.call("POST", PODS, each)
                 seconds.append(await bound.get() - started)
-                await asyncio.sleep(
-                    0.25
-                )  # the arrivals' pace, which lets the retries that a bind sets off begin
+                await asyncio.sleep(0.25)  # so that the retries that a bind sets off have begun
         return seconds
 
     def all_refused() -> bool:
