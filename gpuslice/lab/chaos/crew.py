@@ -72,6 +72,10 @@ class Crew(AbstractContextManager["Crew"]):
             self.sleep(_POLL_SECONDS)
         return value
 
+    def insist(self, call: Callable[[], T], what: str) -> T:
+        """Repeat a call until a server answers it, whatever the answer is."""
+        return self.until(lambda: (call(),), what)[0]
+
     def until_none(self, find: Callable[[], list[str]]) -> None:
         """Wait for what `find` complains of to pass, and raise whatever does not."""
         deadline = time.monotonic() + PATIENCE_SECONDS

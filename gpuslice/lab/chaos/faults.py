@@ -62,7 +62,7 @@ def cut_the_leader_off(stage: Stage, rng: random.Random) -> None:
     [standby] = set(stage.replicas) - {leader}
     with stage.extender_proxies[stage.replicas.index(leader)].cut_off():
         stage.crew.until(standby.leads, "the standby to take over from a leader that is cut off")
-        if stage.crew.until(lambda: [leader.leads()], f"{leader.name} to answer") == [True]:
+        if stage.crew.insist(leader.leads, f"{leader.name} to answer"):
             raise InvariantError([f"{leader.name} is cut off from the API server, and both replicas lead"])
         stage.crew.sleep(rng.uniform(0, 2))
 
@@ -249,7 +249,7 @@ def restart_mps(stage: Stage, rng: random.Random) -> None:
         shares_sms = "sm-sharing" in each.annotations.values()
         if each.running and shares_sms and not each.compute_percent:  # its owner gives it up
             path = f"/api/v1/namespaces/{each.namespace}/pods/{each.pod}"
-            stage.crew.until(partial(_discarded, stage, path), f"{each.pod} to be deleted")
+            stage.crew.insist(partial(stage.lab.api.discard, path), f"{each.pod} to be deleted")
 
 
 def hang_mps(stage: Stage, _: random.Random) -> None:
@@ -266,11 +266,6 @@ def _wait_for_bindings(stage: Stage, what: str) -> None:
     stage.crew.sleep(_LONGEST_DELAY_SECONDS)
     before = stage.history.counts["bound"]
     stage.crew.until(lambda: stage.history.counts["bound"] > before, what)
-
-
-def _discarded(stage: Stage, path: str) -> bool:
-    stage.lab.api.discard(path, None)
-    return True
 
 
 def _keep(stage: Stage, rules: list[Rule], seconds: float) -> None:

@@ -62,9 +62,7 @@ def partly_bound(pods: Sequence[Json]) -> Iterator[str]:
     """The extender ends this within a minute, by binding the rest or by evicting."""
     for group, pod in {group_of(pod): pod for pod in pods if is_waiting(pod)}.items():
         mates = members(pod, pods)
-        running, succeeded = (
-            sum(map(is_running, mates)),
-            sum(m["status"]["phase"] == "Succeeded" for m in mates),
-        )
+        running = sum(map(is_running, mates))
+        succeeded = sum(each["status"]["phase"] == "Succeeded" for each in mates)
         if group and running and running + succeeded < group.size:
             yield f"only {running} of the {group.size} pods of its group run, and {name_of(pod)} waits"

@@ -89,7 +89,7 @@ class PodHistory:
                 yield from self._rules.broken_by_resize(before, pod, pods)
             if _is_evicted(pod) and not _is_evicted(before):
                 yield from self._judge_eviction(pod, pods, steps)
-            if is_ready(before) and not any(each is pod and is_ready(pod) for each in pods):
+            if is_ready(before) and not (is_ready(pod) and uid in self._pods):
                 yield from self.moves.overdrawn_by(pod, pods)
         elif "nodeName" in pod["spec"]:
             # Only this and a resize add to a GPU or to a namespace's use.

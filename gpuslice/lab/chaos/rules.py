@@ -42,10 +42,8 @@ class Rules:
 
     def broken_by(self, pod: Json, pods: Sequence[Json]) -> Iterator[str]:
         """What is wrong with a bound pod's place among `pods`, which may include it."""
-        others = [other for other in pods if _holds_room(other) and name_of(other) != name_of(pod)]
         yield from self._misassigned(pod)
-        yield from self._crowded(pod, others)
-        yield from self._over_bounds(pod, others)
+        yield from self._takes_too_much(pod, pods)
 
     def broken_by_resize(self, before: Json, pod: Json, pods: Sequence[Json]) -> Iterator[str]:
         """What is wrong with a change to a bound pod's sizes. Owners resize only the container app."""
@@ -59,9 +57,7 @@ class Rules:
         ):
             yield "its assignment changed after it was bound, and not as its owner had asked"
         if _holds_room(pod):
-            others = [other for other in pods if _holds_room(other) and name_of(other) != name_of(pod)]
-            yield from self._crowded(pod, others)
-            yield from self._over_bounds(pod, others)
+            yield from self._takes_too_much(pod, pods)
 
     def place_for(self, pod: Json, pods: Sequence[Json]) -> str | None:
         """A node where a waiting pod would break no rule, once any pods that it may preempt had gone.
@@ -146,6 +142,11 @@ class Rules:
             wanted = [(ask.mib(size), ask.mode) for size in sizes if size]
             if not given or wanted != [(given.request_mib, given.mode)] * ask.gpus:
                 yield f"container {container} asked for {ask}, and on {node} was given {given}"
+
+    def _takes_too_much(self, pod: Json, pods: Sequence[Json]) -> Iterator[str]:
+        others = [other for other in pods if _holds_room(other) and name_of(other) != name_of(pod)]
+        yield from self._crowded(pod, others)
+        yield from self._over_bounds(pod, others)
 
     def _crowded(self, pod: Json, others: Sequence[Json]) -> Iterator[str]:
         node, uuids = pod["spec"]["nodeName"], gpus_of(pod)

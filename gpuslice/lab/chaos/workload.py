@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from gpuslice.lab.api import Api, Json, path_of
 from gpuslice.lab.chaos.crew import Crew
@@ -74,29 +75,24 @@ class Workload:
         self._moving = True
         yield
         self._moving = False
-        with self._creating:
+        with self._creating:  # a pod may be on its way
             pass
 
     def create(self, body: Json, collection: str = "") -> None:
         """It is a pod, unless a `collection` is named."""
 
-        def exists() -> bool:
+        def send() -> None:
             try:
                 self._api.create(collection or path_of(body).rpartition("/")[0], body)
             except ApiError as error:
                 if error.status != 409:  # an earlier try landed
                     raise
-            return True
 
-        self._crew.until(exists, f"the API server to accept {body['metadata']['name']}")
+        self._crew.insist(send, f"the API server to accept {body['metadata']['name']}")
 
     def discard(self, *paths: str) -> None:
-        def are_deleted() -> bool:
-            for path in paths:
-                self._api.discard(path)
-            return True
-
-        self._crew.until(are_deleted, f"the API server to delete {paths[0]}")
+        for path in paths:
+            self._crew.insist(partial(self._api.discard, path), f"the API server to delete {path}")
 
     def _tend(self) -> None:
         for pod in self._history.pods():
@@ -113,9 +109,8 @@ class Workload:
             return True
         if owner := replica_set_of(pod):
             return self._act_on_replica(pod, owner)
-        if not is_real and (
-            applied := [key for key in meta.get("annotations", ()) if key.startswith(_RESIZING)]
-        ):
+        applied = [key for key in meta.get("annotations", ()) if key.startswith(_RESIZING)]
+        if applied and not is_real:
             if self._seconds(pod, meta["resourceVersion"], time.monotonic()) < _SECONDS_TO_RESIZE:
                 return False
             return self._annotate(pod, dict.fromkeys(applied))
@@ -127,14 +122,7 @@ class Workload:
         # A finished pod lingers, and its room must be free meanwhile.
         age = self._seconds(pod, state, stream.now)
         if age < (life.patience if state == "waiting" else life.seconds):
-            size = (
-                life.sizes[int(age / life.seconds * len(life.sizes))]
-                if state == "running" and life.sizes
-                else None
-            )
-            return size not in (None, meta.get("annotations", {}).get(RESIZE)) and self._annotate(
-                pod, {RESIZE: size}
-            )
+            return state == "running" and self._resize(pod, life, age)
         ending = life.ending if state == "running" else "deleted"
         if ending != "finished":
             self._api.discard(path, grace=0 if ending == "forced" else None)
@@ -144,6 +132,13 @@ class Workload:
                 self._api.patch(f"{path}/status", {"status": {"phase": "Succeeded"}})
                 return True
         return False
+
+    def _resize(self, pod: Json, life: Life, age: float) -> bool:
+        if not life.sizes:
+            return False
+        size = life.sizes[int(age / life.seconds * len(life.sizes))]
+        is_new = size != pod["metadata"].get("annotations", {}).get(RESIZE)
+        return is_new and self._annotate(pod, {RESIZE: size})
 
     def _act_on_replica(self, pod: Json, owner: str) -> bool:
         if owner in self._history.moves.retired:
