@@ -8,6 +8,7 @@ import asyncio
 import gc
 import logging
 import multiprocessing
+import statistics
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ from gpuslice_extender.tls.identity import Identity, Names
 
 _PODS = 100_000
 _WARM_UP = 40_000  # enough to fill the caches, which hold a few thousand entries or a quarter of an hour
+# What the caches hold moves the count of objects by thousands, so each figure is a mean over this many pods.
+_WINDOW = range(0, 20_000, 1000)
 _MOST_GROWTH_MIB = 2
 _MOST_BLOCKS_PER_POD = 0.05  # to keep anything of one pod in twenty would take more
 _TURNS_PER_SECOND = 40
@@ -48,19 +51,26 @@ def measure() -> Iterator[Figure]:
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), logging.disable, (logging.WARNING,)
     ) as pool:
-        (warm, last), counts = pool.submit(churn, _WARM_UP, _PODS).result()
+        after_pods = (first + more for first in (_WARM_UP, _PODS) for more in _WINDOW)
+        samples, counts = pool.submit(churn, *after_pods).result()
+    warm, last = _mean(samples[: len(_WINDOW)]), _mean(samples[len(_WINDOW) :])
     if idle := [
         what for what in ("bound", "woken", "evicted", "holders", "placeholders") if not counts[what]
     ]:
         raise RuntimeError(f"the run no longer exercises the extender: it counted no {idle[0]}")
     blocks_per_pod = (last.blocks - warm.blocks) / (_PODS - _WARM_UP)
     yield Figure(
-        f"Extender's memory after {_PODS:,} pods have come and gone (it bound {counts['bound']:,})",
+        f"Extender's memory after {_PODS:,} pods have come and gone",
         f"{last.resident_mib:.1f} MiB, in {last.blocks:,} objects",
         f"after {_WARM_UP:,}: {warm.resident_mib:.1f} MiB, in {warm.blocks:,}",
         f"≤ {_MOST_GROWTH_MIB} MiB more, and ≤ {_MOST_BLOCKS_PER_POD} objects a pod",
         last.resident_mib - warm.resident_mib <= _MOST_GROWTH_MIB and blocks_per_pod <= _MOST_BLOCKS_PER_POD,
     )
+
+
+def _mean(samples: list[Sample]) -> Sample:
+    resident_mib, blocks = map(statistics.fmean, zip(*samples, strict=True))
+    return Sample(resident_mib, round(blocks))
 
 
 def churn(*after_pods: int) -> tuple[list[Sample], Counter[str]]:
