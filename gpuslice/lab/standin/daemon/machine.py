@@ -1,6 +1,7 @@
 """The state of the NVIDIA side of a node. The daemon's control socket calls it, and its public parts."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -77,14 +78,16 @@ class Machine:
         self.installation = Installation(self._platform, self.driver, map(Path, built))
         self._as_crun = as_crun
         self._containers: dict[str, Json] = {}  # by cgroup, kept after they end
+        self._prepared: dict[str, tuple[Json, list[str]]] = {}  # by bundle: its spec, and the GPUs named
         self._stale: list[tuple[str, int, int]] = []  # limits that the next container inherits
         self._strangers: dict[int, subprocess.Popen[bytes]] = {}
         self.mps.start()
 
     # For the stand-in runtime.
 
-    def prepare(self, handler: str, spec: Json) -> tuple[Json, list[str]]:
-        """The OCI spec that runc should get, and the GPUs that the container asked for one by one."""
+    def prepare(self, handler: str, bundle: str) -> None:
+        """Make the bundle's OCI spec the one that runc should get."""
+        spec = json.loads((config := Path(bundle, "config.json")).read_text())
         files = {device["path"] for device in spec["linux"].get("devices", [])}
         names = []
         if handler in self._platform.nvidia_handlers and self._platform.toolkit_file:
@@ -92,14 +95,19 @@ class Machine:
         wiring.wire(spec)
         if self._as_crun:
             spec["linux"]["cgroupsPath"] += "/container"
-        return spec, [
-            gpu.uuid
-            for gpu in self.driver.devices
-            if {gpu.uuid, str(gpu.index)} & set(names)
-            or (files >= set(gpu.files) and not oci_spec.is_privileged(spec))
-        ]
+        config.write_text(json.dumps(spec))
+        self._prepared[bundle] = (
+            spec,
+            [
+                gpu.uuid
+                for gpu in self.driver.devices
+                if {gpu.uuid, str(gpu.index)} & set(names)
+                or (files >= set(gpu.files) and not oci_spec.is_privileged(spec))
+            ],
+        )
 
-    def created(self, spec: Json, named: list[str]) -> None:
+    def created(self, bundle: str) -> None:
+        spec, named = self._prepared.pop(bundle)
         cgroup, annotations = spec["linux"]["cgroupsPath"], spec.get("annotations", {})
         self.mirror.follow_cgroups()
         if annotations.get("io.kubernetes.cri.container-type") == "container":

@@ -4,44 +4,49 @@ It runs three times for every container, so it imports little, late, and only fr
 The driver's daemon does the work.
 """
 
+import _json
 import _socket
 import os
 import sys
 
 CONTROL_SOCKET = "/run/gpu-stand-in/control"
+DONE = b'{"result": null}\n'
 
 
-def exchange(request: str) -> bytes:
+def call(method: str, *arguments: str) -> bytes:
+    """Importing json would take longer than all the rest."""
+    request = ", ".join(map(_json.encode_basestring_ascii, (method, *arguments)))
     connection = _socket.socket(_socket.AF_UNIX)
     connection.connect(CONTROL_SOCKET)
-    connection.sendall(request.encode() + b"\n")
+    connection.sendall(f"[{request}]\n".encode())
     with os.fdopen(connection.detach(), "rb") as replies:
         return replies.readline()
 
 
 def create(handler: str, runc: list[str]) -> int:
+    bundle = os.path.realpath(runc[runc.index("--bundle") + 1])
+    if (reply := call("prepare", handler, bundle)) == DONE:
+        if status := os.spawnv(os.P_WAIT, runc[0], runc):
+            return status
+        if (reply := call("created", bundle)) == DONE:
+            return 0
+    report(reply, log=runc[runc.index("--log") + 1])
+    return 1
+
+
+def report(reply: bytes, log: str) -> None:
+    """containerd takes the reason for a failure from runc's log."""
     import json
     from pathlib import Path
 
-    config = Path(runc[runc.index("--bundle") + 1], "config.json")
-    reply = json.loads(exchange(json.dumps(["prepare", handler, json.loads(config.read_text())])))
-    if "error" not in reply:
-        spec, named = reply["result"]
-        config.write_text(json.dumps(spec))
-        if status := os.spawnv(os.P_WAIT, runc[0], runc):
-            return status
-        reply = json.loads(exchange(json.dumps(["created", spec, named])))
-    if error := reply.get("error"):
-        # containerd takes the reason for a failure from runc's log.
-        with Path(runc[runc.index("--log") + 1]).open("a") as log:
-            print(json.dumps({"level": "error", "msg": f"stand-in NVIDIA runtime: {error}"}), file=log)
-        return 1
-    return 0
+    message = f"stand-in NVIDIA runtime: {json.loads(reply)['error']}"
+    with Path(log).open("a") as file:
+        print(json.dumps({"level": "error", "msg": message}), file=file)
 
 
 def delete(_handler: str, runc: list[str]) -> int:
     status = os.spawnv(os.P_WAIT, runc[0], runc)
-    exchange('["mirror.follow_cgroups"]')
+    call("mirror.follow_cgroups")
     return status
 
 
