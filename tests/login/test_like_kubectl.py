@@ -1,14 +1,18 @@
 """The real kubectl and gpuslice, given the same files and environment, reach one server as one user."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from gpuslice.cli.main import app
 from gpuslice.lab import conda
 from tests.login.servers import EXPIRED, FRESH, NOT_LOOPBACK, RENEWED, Authority, b64
 
@@ -31,8 +35,19 @@ def run(world, command, stdin=subprocess.DEVNULL):
         command, env=world.env, stdin=stdin, capture_output=True, text=True, cwd="/", timeout=120
     )
     assert "Traceback" not in done.stderr
-    seen = {key: value for call in world.calls for key, value in call.items() if key != "path"}
-    return seen, done.stderr
+    return seen_in(world), done.stderr
+
+
+def run_here(world, command):
+    """The same for gpuslice, in this process. Starting another takes ten times as long as the call."""
+    world.calls.clear()
+    with mock.patch.dict(os.environ, world.env, clear=True), contextlib.chdir("/"):
+        done = CliRunner().invoke(app, command[1:], catch_exceptions=False)
+    return seen_in(world), done.stderr
+
+
+def seen_in(world):
+    return {key: value for call in world.calls for key, value in call.items() if key != "path"}
 
 
 def reached(server="dev", token="dev", **more):
@@ -255,9 +270,9 @@ REFUSED = {
 
 @pytest.mark.parametrize(("arrange", "expected"), CASES.values(), ids=CASES)
 def test_both_reach_the_same_server_as_the_same_user(world, arrange, expected):
-    for command in kubectl(), gpuslice():
+    for runner, command in (run, kubectl()), (run_here, gpuslice()):
         arrange(world)
-        seen, errors = run(world, command)
+        seen, errors = runner(world, command)
         assert seen == expected, (command[0], errors)
 
 
@@ -265,7 +280,7 @@ def test_both_reach_the_same_server_as_the_same_user(world, arrange, expected):
 def test_where_kubectl_reaches_no_cluster_gpuslice_says_why(world, arrange, message):
     arrange(world)
     assert run(world, kubectl())[0].get("server") in (None, "fallback")
-    seen, errors = run(world, gpuslice())
+    seen, errors = run_here(world, gpuslice())
     assert "server" not in seen
     assert message in errors
     assert "secret" not in errors
