@@ -63,13 +63,20 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def pytest_collection_finish() -> None:
     gc.freeze()  # or each collection of garbage would search all that the test files have imported
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session")
+def workers_lab() -> Iterator[Lab]:
+    with Lab(controllers=False) as lab:
+        yield lab
 
 
 @pytest.fixture(scope="module")
-def control_plane() -> Iterator[Lab]:
-    """A cluster for each file, so that no test depends on which files its worker ran before."""
-    with Lab() as lab:
-        yield lab
+def control_plane(workers_lab: Lab) -> Iterator[Lab]:
+    """As new for each file, so that no test depends on which files its worker ran before."""
+    with workers_lab.lent():
+        yield workers_lab
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A throwaway Kubernetes cluster made of real programs. `docs/lab.md` is its manual."""
 
 import contextlib
+import shutil
 import signal
 import threading
 from abc import abstractmethod
@@ -13,7 +14,14 @@ from gpuslice.lab import checker
 from gpuslice.lab.controlplane import sweep
 from gpuslice.lab.controlplane.credentials import EXTENDER
 from gpuslice.lab.controlplane.handmade_nodes import LEASES, HandMadeNodes
-from gpuslice.lab.controlplane.plane import NAMESPACE, CachingControlPlane, ControlPlane, Write
+from gpuslice.lab.controlplane.plane import (
+    CONTROLLERS,
+    ETCD_SOCKET,
+    NAMESPACE,
+    CachingControlPlane,
+    ControlPlane,
+    Write,
+)
 from gpuslice.lab.controlplane.services import (
     Extender,
     Scheduler,
@@ -22,6 +30,7 @@ from gpuslice.lab.controlplane.services import (
     manifest,
     remove_webhook,
 )
+from gpuslice.lab.controlplane.snapshot import Snapshot
 from gpuslice.lab.errors import ApiError, InvariantError, LabError
 from gpuslice.lab.node import missing_prerequisite
 from gpuslice.lab.node.real import Controllers, Injection, RealNode
@@ -34,6 +43,7 @@ from gpuslice.lab.standin.platforms import PLATFORMS
 from gpuslice.lab.waiting import wait_for
 
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+POLICY_GROUP = "/apis/gpuslice.dev/v1alpha1"
 
 
 class Cluster(contextlib.ExitStack):
@@ -204,6 +214,22 @@ class Lab(Cluster):
                 if process is self._webhook:
                     remove_webhook(self.plane)
             self._stop_proxies(keep=proxies)
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For a lab made with no controllers. They run in the block, and what it stores is then undone."""
+        snapshot = Snapshot(self.dir / ETCD_SOCKET)
+        try:
+            with self.scope():
+                self.plane.start_controllers(CONTROLLERS)
+                yield
+        finally:
+            self._hand_made.remove_all()
+            snapshot.restore()
+            wait_for(lambda: admission(self.plane) == "untouched", "the API server to forget its webhooks")
+            wait_for(lambda: not self.api.find(POLICY_GROUP), "the API server to forget SharingPolicy")
+            shutil.rmtree(self.dir / "kubectl", ignore_errors=True)  # it has cached what was served
+            self.plane.forget_writes()
 
     def _start(self) -> None:
         self._start_control_plane(self._kind, controllers=self._controllers)
