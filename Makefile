@@ -8,13 +8,17 @@ IN_WORKERS := --numprocesses=auto --dist=loadfile --no-loadscope-reorder
 INSTALL_TOOLS := buildah debootstrap nft cc ip unshare git
 INSTALL_PACKAGES := buildah debootstrap nftables gcc libc6-dev iproute2 util-linux git debian-archive-keyring
 
-.PHONY: demo test test-install test-gpu unit fuzz bench chaos lint docs generate lock clean
+.PHONY: demo test test-long test-install test-gpu unit fuzz bench chaos lint docs generate lock clean
 
 demo: $(READY)
 	$(BIN)/gpuslice demo $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest $(IN_WORKERS) $(ARGS)
+	$(BIN)/pytest $(IN_WORKERS) -m "not long" $(ARGS)
+
+# The tests that take most CPU time. docs/lab.md lists them.
+test-long: $(READY)
+	$(BIN)/pytest $(IN_WORKERS) -m long $(ARGS)
 
 # The image, built by buildah, and the chart as pods. It needs root, on Debian.
 test-install: $(READY)
@@ -28,7 +32,7 @@ test-gpu: $(READY)
 	$(BIN)/pytest tests/gpu $(ARGS)
 
 unit: $(READY)
-	$(BIN)/pytest $(IN_WORKERS) --maxprocesses=2 tests/unit $(ARGS)
+	$(BIN)/pytest $(IN_WORKERS) --maxprocesses=2 -m "not long" tests/unit $(ARGS)
 
 # The parsers' property tests, with fresh random input. A failure prints the smallest input that shows it.
 fuzz: $(READY)

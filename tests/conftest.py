@@ -42,6 +42,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "unchecked: the test breaks an invariant on purpose")
+    config.addinivalue_line("markers", "long: `make test-long` runs it, and `make test` does not")
     # A shell starts background jobs with SIGINT ignored, and programs that tests interrupt inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -17,6 +17,8 @@ import pytest
 from tests.conftest import require_node_level
 
 ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.long
+
 PIP = (sys.executable, "-m", "pip")
 
 

@@ -17,6 +17,7 @@ def lab():
         lab.check()
 
 
+@pytest.mark.long
 def test_two_thousand_queued_pods_take_one_write_each_past_a_slow_one(lab, pods):
     proxy = lab.start_proxy()
     extender = lab.start_extender(kubeconfig=proxy.kubeconfig)

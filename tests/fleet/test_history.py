@@ -16,8 +16,8 @@ from tests.pods import POLICIES, policy_body
 
 
 def until_now(hours, *slices):
-    """Moves made-up history of this length so that it ends now."""
-    later = int(time.time()) - hours * HOUR - START
+    """Moves made-up history of this length so that it ends in an hour, when the tests are long over."""
+    later = int(time.time()) - (hours - 1) * HOUR - START
     every = [Series("gpuslice_enforcer_ready", {"node": "n"}, during(0, hours, 1)), *chain(*slices)]
     return [each._replace(samples=[(at + later, value) for at, value in each.samples]) for each in every]
 

@@ -287,6 +287,7 @@ def test_someone_who_may_list_but_not_watch_is_told_so_and_still_sees_changes(co
         shows(browser, "#waiting .title b", ["listers/new"])
 
 
+@pytest.mark.long
 def test_eight_thousand_gpus_are_a_map_that_can_be_searched(control_plane, nodes, browser, tmp_path):
     """Last, because it leaves the cluster large."""
     lab, names = control_plane, [f"node-{number:04}" for number in range(500)]

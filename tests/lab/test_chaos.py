@@ -54,6 +54,7 @@ def test_every_promise_holds_through_every_kind_of_fault(tmp_path):
         pytest.param(STARTS_GROUPS_IN_PART, "pods of its group had come", id="in the queue"),
     ],
 )
+@pytest.mark.long
 def test_the_checker_catches_a_planted_bug(bug, complaint):
     with pytest.raises(InvariantError, match=complaint):
         run(Settings(seed=1, pods=2000, faults=0, backend=None, slack_seconds=0, planted=bug))

@@ -19,6 +19,8 @@ from tests.doctor import chart_objects, examine
 from tests.node.conftest import QUICK, Mentions, inventory_of, wait_for_inventory
 from tests.pods import PODS, Pods, gpus_of, set_policy, whole
 
+pytestmark = pytest.mark.long
+
 SCRIPT = "gpu list; gpu alloc 4097; echo done; exec sleep 9999"
 THRESHOLDS = "classes: {all: {exhaustion: {paths: [plain], maxOverhead: 400Mi, maxPauseSeconds: 90}}}"
 BRIEF = ["--experiment=exhaustion", "--mode=time-slicing", "--limit=2Gi", "--repeats=1", "--seconds=0.1"]

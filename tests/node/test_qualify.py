@@ -19,6 +19,8 @@ from tests.doctor import chart_objects
 from tests.node.conftest import inventory_of, sliced_node
 from tests.pods import PODS, set_policy
 
+pytestmark = pytest.mark.long
+
 node = sliced_node(gpus=[8 * GI, 8 * GI], backend="dmem")
 
 ROOT = Path(__file__).parents[2]

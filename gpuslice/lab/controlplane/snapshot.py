@@ -17,18 +17,20 @@ _EVERY_KEY = {"key": base64.b64encode(b"/").decode(), "range_end": base64.b64enc
 class Snapshot:
     def __init__(self, etcd_socket: Path) -> None:
         self._socket = etcd_socket
-        self._values = self._read()
+        self._stored = self._read(keys_only=False)
 
     def restore(self) -> None:
         """Nothing but the API server may be writing."""
-        present = self._read()
-        for key in present.keys() - self._values.keys():
+        present = self._read(keys_only=True)  # a reply may have only 4 MiB
+        for key in present.keys() - self._stored.keys():
             self._call("deleterange", {"key": key})
-        for key, value in self._values.items() - present.items():
-            self._call("put", {"key": key, "value": value})
+        for key, stored in self._stored.items():
+            if present.get(key, {}).get("mod_revision") != stored["mod_revision"]:
+                self._call("put", {"key": key, "value": stored["value"]})
 
-    def _read(self) -> dict[str, str]:
-        return {each["key"]: each["value"] for each in self._call("range", _EVERY_KEY)["kvs"]}
+    def _read(self, *, keys_only: bool) -> dict[str, Json]:
+        reply = self._call("range", {**_EVERY_KEY, "keys_only": keys_only})
+        return {each["key"]: each for each in reply["kvs"]}
 
     def _call(self, verb: str, body: Json) -> Json:
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:

@@ -4,6 +4,8 @@ import os
 import random
 from collections import Counter
 
+import pytest
+
 from gpuslice.advice.rollouts import Rollout
 from gpuslice.core.request import keys
 from tests.builders import GI, SM_SHARING, container, portion, sized
@@ -140,6 +142,7 @@ def are_the_victims(named, scene, is_alone):
     return named == set(scene.evicted) if is_alone else named <= set(scene.evicted)
 
 
+@pytest.mark.long
 @in_virtual_time
 async def test_every_remedy_lets_the_pod_run():
     followed, failures = Counter(), []

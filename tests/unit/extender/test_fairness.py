@@ -151,6 +151,7 @@ def knows_no_groups(monkeypatch):
     ("plant", "finding"),
     [(ignores_guarantees, BELOW), (evicts_its_equals, CYCLE), (knows_no_groups, SPLIT)],
 )
+@pytest.mark.long
 async def test_a_planted_bug_is_caught(monkeypatch, plant, finding):
     async def search():
         for seed in range(40):

@@ -361,6 +361,7 @@ def books_growth_only_once_it_is_seen(monkeypatch):
 @pytest.mark.parametrize(
     "plant", [frees_room_while_a_write_may_land, binds_any_version, books_growth_only_once_it_is_seen]
 )
+@pytest.mark.long
 def test_the_histories_catch_a_planted_bug(monkeypatch, plant):
     plant(monkeypatch)
     # It stops at the first failure. Hypothesis also draws on constants in the source, so when that is varies.
