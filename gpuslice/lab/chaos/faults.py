@@ -168,7 +168,7 @@ def restart_the_kubelet(stage: Stage, rng: random.Random) -> None:
 def reboot_the_node(stage: Stage, _: random.Random) -> None:
     # The lab asks the API server whether the node is back.
     with _without_nri(stage) as real, stage.api_server_stays:
-        with stage.down(real.enforcer):
+        with stage.down(real.enforcer), stage.down(real.node.kubelet):
             real.enforcer.kill()
             real.node.reboot()
         real.node.start_device_plugin()

@@ -105,6 +105,8 @@ class Stage:
         with self._supervising:
             for scheduler in set(self.schedulers) - self._down:
                 scheduler.start(wait=False)  # it exits when it cannot renew its Lease
+            if self.real and not self._down & {self.real.node.kubelet, self.real.node.containerd}:
+                self.real.node.kubelet.start(wait=False)  # it exits if containerd goes while it starts
             for process in set(self._services()) - self._down:
                 if not process.running:
                     raise InvariantError([f"{process.name} exited with status {process.returncode}"])
