@@ -39,7 +39,7 @@ def run(world, command, stdin=subprocess.DEVNULL):
 
 
 def run_here(world, command):
-    """The same for gpuslice, in this process. Starting another takes ten times as long as the call."""
+    """The same for gpuslice, in this process. Starting another for each case would take most of the time."""
     world.calls.clear()
     with mock.patch.dict(os.environ, world.env, clear=True), contextlib.chdir("/"):
         done = CliRunner().invoke(app, command[1:], catch_exceptions=False)

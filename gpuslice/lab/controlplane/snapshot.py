@@ -1,4 +1,4 @@
-"""Putting etcd back as it was. The API server follows, at a tenth of the cost of starting another."""
+"""Putting etcd back as it was. The API server follows, which costs less than starting another."""
 
 import base64
 import contextlib

@@ -96,15 +96,13 @@ class Machine:
         if self._as_crun:
             spec["linux"]["cgroupsPath"] += "/container"
         config.write_text(json.dumps(spec))
-        self._prepared[bundle] = (
-            spec,
-            [
-                gpu.uuid
-                for gpu in self.driver.devices
-                if {gpu.uuid, str(gpu.index)} & set(names)
-                or (files >= set(gpu.files) and not oci_spec.is_privileged(spec))
-            ],
-        )
+        named = [
+            gpu.uuid
+            for gpu in self.driver.devices
+            if {gpu.uuid, str(gpu.index)} & set(names)
+            or (files >= set(gpu.files) and not oci_spec.is_privileged(spec))
+        ]
+        self._prepared[bundle] = spec, named
 
     def created(self, bundle: str) -> None:
         spec, named = self._prepared.pop(bundle)

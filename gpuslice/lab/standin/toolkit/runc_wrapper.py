@@ -14,7 +14,7 @@ DONE = b'{"result": null}\n'
 
 
 def call(method: str, *arguments: str) -> bytes:
-    """Importing json would take longer than all the rest."""
+    """It avoids importing json, because every container waits for this script to start."""
     request = ", ".join(map(_json.encode_basestring_ascii, (method, *arguments)))
     connection = _socket.socket(_socket.AF_UNIX)
     connection.connect(CONTROL_SOCKET)
