@@ -30,7 +30,7 @@ def _mib(text: str) -> int:
     try:
         return read_mib(text)
     except Failure as error:
-        raise typer.BadParameter(printable(str(error))) from None
+        raise typer.BadParameter(printable(str(error)), param_hint="'SIZE'") from None
 
 
 def resize(
@@ -40,9 +40,7 @@ def resize(
             metavar="POD", parser=_pod_name, autocompletion=options.complete_pods, help="The pod's name."
         ),
     ],
-    size: Annotated[
-        int, Argument(metavar="SIZE", parser=_mib, help="The new request on each GPU, such as 20Gi.")
-    ],
+    size: Annotated[str, Argument(metavar="SIZE", help="The new request on each GPU, such as 20Gi.")],
     container: Annotated[
         str | None, Option("--container", "-c", metavar="NAME", help="Needed if several have slices.")
     ] = None,
@@ -67,6 +65,7 @@ def resize(
     from gpuslice.core.request.resize import Progress, Stage
     from gpuslice.fleet import resize as resizing
 
+    mib = _mib(size)
     told: Progress | None = None
 
     def tell(progress: Progress) -> None:
@@ -78,7 +77,7 @@ def resize(
     outcome = options.with_cluster(
         kubeconfig,
         context,
-        lambda api: resizing.resize(api, chosen, pod, container, size, seconds=timeout, on_news=tell),
+        lambda api: resizing.resize(api, chosen, pod, container, mib, seconds=timeout, on_news=tell),
     )
     options.print_report(outcome, output, lambda outcome: printable(outcome.sentence(told)))
     raise typer.Exit({resizing.APPLIED: 0, Stage.INFEASIBLE: 1}.get(outcome.state, _STILL_WAITING))
