@@ -7,6 +7,8 @@ from gpuslice.lab.chaos.run import Settings, run
 from gpuslice.lab.errors import InvariantError
 from tests.conftest import require_node_level
 
+pytestmark = pytest.mark.long
+
 FORGETS_BINDINGS_IN_FLIGHT = """
 if "gpuslice_extender" in sys.orig_argv:
     from gpuslice.core.state.claim import State
@@ -54,7 +56,6 @@ def test_every_promise_holds_through_every_kind_of_fault(tmp_path):
         pytest.param(STARTS_GROUPS_IN_PART, "pods of its group had come", id="in the queue"),
     ],
 )
-@pytest.mark.long
 def test_the_checker_catches_a_planted_bug(bug, complaint):
     with pytest.raises(InvariantError, match=complaint):
         run(Settings(seed=1, pods=2000, faults=0, backend=None, slack_seconds=0, planted=bug))
