@@ -31,10 +31,12 @@ def test_a_portion_is_bound_with_its_assignment_in_one_write(lab, pods, extender
     pods.place("q", portion(0.25))
 
     def writes():
-        return [tuple(write) for write in lab.writes() if not write[4].startswith("probe")]
+        # The probe of `wait_until_seen` may get an Event, and the audit log does not say whose an Event is.
+        return [tuple(each) for each in lab.writes() if each.resource != "events" and each.name != "probe"]
 
     wait_for(lambda: len(writes()) >= 2, "the audit log")
     assert writes() == [("create", "pods", "binding", "default", name) for name in "pq"]
+    assert not lab.api.items("/api/v1/events?fieldSelector=involvedObject.name!=probe,reason!=Scheduled")
 
 
 @pytest.mark.parametrize("at_once", [16, 1])
