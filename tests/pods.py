@@ -104,6 +104,12 @@ def log_of(lab, pod, container="app", namespace="default"):
         return ""
 
 
+def workload_events(lab, selector):
+    """About pods and nodes. The API server also writes Events about its own Service, when it likes."""
+    events = lab.api.items(f"/api/v1/events?fieldSelector={selector}")
+    return [each for each in events if each["involvedObject"]["kind"] in ("Pod", "Node")]
+
+
 def deploy(lab, name, replicas, annotations=None, *args, **kwargs):
     spec = builders.pod(name, None, *args, **kwargs)["spec"]
     template = {"metadata": {"labels": {"app": name}, "annotations": annotations or {}}, "spec": spec}

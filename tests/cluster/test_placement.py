@@ -7,7 +7,7 @@ import pytest
 
 from gpuslice.lab.waiting import wait_for
 from tests.builders import GI, SM_SHARING, assigned, portion, sized
-from tests.pods import PODS, gpus_of, wait_until_refused, wait_until_seen
+from tests.pods import PODS, gpus_of, wait_until_refused, wait_until_seen, workload_events
 
 pytestmark = pytest.mark.usefixtures("extender")
 
@@ -36,7 +36,7 @@ def test_a_portion_is_bound_with_its_assignment_in_one_write(lab, pods, extender
 
     wait_for(lambda: len(writes()) >= 2, "the audit log")
     assert writes() == [("create", "pods", "binding", "default", name) for name in "pq"]
-    assert not lab.api.items("/api/v1/events?fieldSelector=involvedObject.name!=probe,reason!=Scheduled")
+    assert not workload_events(lab, "involvedObject.name!=probe,reason!=Scheduled")
 
 
 @pytest.mark.parametrize("at_once", [16, 1])

@@ -100,7 +100,8 @@ def test_kais_slices_run_on_the_gpus_that_it_holds_and_on_no_other(lab, node, po
 
 def test_the_condition_is_true_only_while_the_node_takes_slices(lab, node):
     dedicate(node, None)
-    old = node.start_enforcer([*QUICK, "--ready-condition"])
+    proxy = lab.start_proxy("gpuslice-enforcer")
+    old = node.start_enforcer([*QUICK, "--ready-condition"], kubeconfig=proxy.kubeconfig)
     wait_for_condition(node, "False", "no --holder-namespace")
     dedicate(node, "true")
     first = wait_for_condition(node, "True")
@@ -108,6 +109,7 @@ def test_the_condition_is_true_only_while_the_node_takes_slices(lab, node):
     wait_for_inventory(node, backend="dmem")
 
     lab.plane.forget_writes()
+    proxy.pause_watches("/leases")  # Kubernetes may stop the old one before it has seen the Lease move
     new = node.start_enforcer(BEHIND_KAI)
     old.stop()
     assert conditions(node)[CONDITION] == first

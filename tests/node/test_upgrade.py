@@ -9,7 +9,7 @@ import pytest
 from gpuslice.lab.waiting import wait_for
 from tests.builders import GI, container, sized
 from tests.node.conftest import LEASE, QUICK, Mentions, inventory_of, sliced_node, wait_for_inventory
-from tests.pods import call
+from tests.pods import call, workload_events
 
 node = sliced_node(gpus=[16 * GI])
 
@@ -57,7 +57,7 @@ def test_a_surge_upgrade_disturbs_nothing_and_refuses_nothing(lab, node, pods):
     run_and_check(pods, "after")
 
     assert set(work) < set(node.driver.allocations())
-    assert lab.api.items("/api/v1/namespaces/default/events?fieldSelector=type=Warning") == []
+    assert workload_events(lab, "type=Warning") == []
     renewals = [datetime.fromisoformat(lease["renewTime"]) for lease in leases_since(lab, version)]
     assert min(renewals).year > 1970
     # One write is usual. The old enforcer may answer it once, if it has not yet seen the Lease move.
@@ -89,6 +89,22 @@ def test_the_old_enforcer_takes_over_again_from_a_new_one_that_goes(lab, node, p
     wait_for(lambda: not new.running, "the new enforcer to end")
     wait_for(lambda: holder(lab) == old_holder, "the Lease to come back")
     wait_for_inventory(node, holderNamespace=None)
+
+
+def test_an_old_enforcer_whose_watch_lags_keeps_its_lease_only_until_a_new_one_comes(lab, node, pods):
+    node.enforcer.stop()
+    proxy = lab.start_proxy("gpuslice-enforcer")
+    node.start_enforcer([*QUICK, "--lease-seconds=4"], kubeconfig=proxy.kubeconfig)
+    proxy.pause_watches("/leases")
+    first = lab.api.get(LEASE)["metadata"]["resourceVersion"]
+    wait_for(lambda: len(leases_since(lab, first)) >= 3, "renewals without the watch")
+
+    node.start_enforcer(QUICK)
+    taken, seen = lab.api.get(LEASE), len(proxy.requests)
+    wait_for(lambda: ("PATCH", LEASE) in proxy.requests[seen:], "the old enforcer to try a renewal")
+    later = leases_since(lab, taken["metadata"]["resourceVersion"])
+    assert {lease["holderIdentity"] for lease in later} <= {taken["spec"]["holderIdentity"]}
+    assert taken["spec"]["leaseDurationSeconds"] != 4
 
 
 def test_a_node_without_nri_says_so(lab, node, pods):

@@ -148,8 +148,10 @@ class Reporter:
 
     async def leave(self) -> None:
         await self.lease.release()
-        if self.node.metadata and not self.lease.held_by_another:
-            await self._write_condition("its enforcer has stopped")
+        if self.keep_condition and self.node.metadata:
+            await self.lease.refresh()  # in an upgrade, the new enforcer took it only a moment ago
+            if not self.lease.held_by_another:
+                await self._write_condition("its enforcer has stopped")
 
     def _problem(self) -> str | None:
         stalled = time.monotonic() - self.node.survey.taken_at > self.lease.seconds

@@ -2,14 +2,18 @@
 
 An upgrade runs two for a while. The younger one takes the Lease as soon as it is ready, and the older one
 then writes nothing, not even when it leaves. If the younger one fails, the older one takes over again.
+
+The watch can lag. So each write names the Lease that it replaces, and fails if that is out of date.
 """
 
 import asyncio
 import time
 from functools import cached_property
 
+import msgspec
+
 from gpuslice.kube import clock
-from gpuslice.kube.api import JSON_PATCH, Api, ApiError, ignoring, leases_path
+from gpuslice.kube.api import JSON_PATCH, Api, ApiError, Page, ignoring, leases_path
 from gpuslice.kube.records import Lease, Metadata
 from gpuslice.kube.watch import watch_one
 from gpuslice_enforcer.state.node import NodeState
@@ -59,8 +63,23 @@ class NodeLease:
     async def keep(self, owner: Metadata) -> None:
         now, last = time.monotonic(), self._renewed_at
         if last is None or self._lost or now - last >= self.seconds / _RENEWALS_PER_LEASE:
-            await self._renew(owner)
+            try:
+                await self._renew(owner)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
+                await self.refresh()
+                if self.superseded:
+                    return
+                await self._renew(owner)
             self._renewed_at, self._lost = now, False
+
+    async def refresh(self) -> None:
+        """Read the Lease without waiting for the watch. An enforcer may list Leases, but not get one."""
+        named = {"fieldSelector": f"metadata.name={self._node.name}"}
+        reply = await self._api.call("GET", self._leases, params=named, timeout=3)
+        items = msgspec.json.decode(reply, type=Page).items
+        self._put(msgspec.json.decode(items[0], type=Lease) if items else None)
 
     async def release(self) -> None:
         """Stop new slices from coming now, rather than when the Lease runs out."""
@@ -74,10 +93,12 @@ class NodeLease:
             self._renewed_at = None
 
     async def _renew(self, node: Metadata) -> None:
+        version = self._seen.metadata.resource_version
         lease = {
-            # Owned by the Node, so that it goes when the Node does.
             "metadata": {
                 "name": node.name,
+                "resourceVersion": version,
+                # Owned by the Node, so that it goes when the Node does.
                 "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}],
             },
             "spec": {
@@ -86,11 +107,9 @@ class NodeLease:
                 "renewTime": clock.stamp(self._node.clock(), "microseconds"),
             },
         }
-        try:
+        if version:
             await self._api.patch(self._path, lease)
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        else:
             await self._api.call("POST", self._leases, lease)
 
     def _put(self, seen: Lease | None) -> None:

@@ -18,7 +18,8 @@ async def test_an_enforcer_that_starts_with_a_slow_clock_takes_over_at_once_and_
     assert (lease.held_by_another, lease.superseded) == (False, False)
 
     node.clock = lambda: NOON  # the reply that lists the Lease sets it
-    lease.watch.put(Lease(spec=LeaseSpec(f"gpuslice-enforcer@{(NOON - 60) * 10**9}", 40, stamp(NOON - 1))))
+    older = LeaseSpec(f"gpuslice-enforcer@{(NOON - 60) * 10**9}", 40, stamp(NOON - 1))
+    lease.watch.put(Lease(Metadata(resource_version="7"), older))
     assert (lease.held_by_another, lease.superseded) == (True, False)
 
     await lease.keep(Metadata("n"))
