@@ -42,6 +42,7 @@ from gpuslice.lab.standin.driver.model import Backend
 from gpuslice.lab.standin.platforms import PLATFORMS
 from gpuslice.lab.waiting import wait_for
 
+API_SERVICE = "/api/v1/namespaces/default/services/kubernetes"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 POLICY_GROUP = "/apis/gpuslice.dev/v1alpha1"
 
@@ -218,6 +219,8 @@ class Lab(Cluster):
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """For a lab made with no controllers. They run in the block, and what it stores is then undone."""
+        # It comes just after the API server is ready. If that were undone, its address would count as leaked.
+        wait_for(lambda: self.api.find(API_SERVICE), "the API server's own Service")
         snapshot = Snapshot(self.dir / ETCD_SOCKET)
         try:
             with self.scope():

@@ -1,4 +1,4 @@
-from gpuslice.lab.cluster import POLICY_GROUP
+from gpuslice.lab.cluster import API_SERVICE, POLICY_GROUP
 from gpuslice.lab.controlplane.services import add_webhook, admission
 from gpuslice.lab.waiting import wait_for
 
@@ -25,5 +25,6 @@ def test_a_lab_that_was_lent_comes_back_as_new(workers_lab):
         wait_for(lambda: admission(lab.plane) == "refused", "the webhook to be called")
 
     assert namespaces() == before
+    assert lab.api.find(API_SERVICE)
     assert (lab.api.items("/api/v1/nodes"), lab.api.find(POLICY_GROUP)) == ([], None)
     assert admission(lab.plane) == "untouched"
