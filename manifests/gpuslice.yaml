@@ -815,7 +815,7 @@ spec:
         - apiGroups: [coordination.k8s.io]
           resources: [leases]
           namespaces: ["gpuslice"]
-          verbs: [get, create, update, patch]
+          verbs: [get, create, update, patch, list]
 ---
 # Source: gpuslice/templates/flow-control.yaml
 apiVersion: flowcontrol.apiserver.k8s.io/v1

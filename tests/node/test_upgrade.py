@@ -96,15 +96,20 @@ def test_an_old_enforcer_whose_watch_lags_keeps_its_lease_only_until_a_new_one_c
     proxy = lab.start_proxy("gpuslice-enforcer")
     node.start_enforcer([*QUICK, "--lease-seconds=4"], kubeconfig=proxy.kubeconfig)
     proxy.pause_watches("/leases")
-    first = lab.api.get(LEASE)["metadata"]["resourceVersion"]
-    wait_for(lambda: len(leases_since(lab, first)) >= 3, "renewals without the watch")
+    seen = len(proxy.requests)
+    with proxy.answer("GET", "/leases(?!.*watch=true)", 429) as listings:
+        wait_for(lambda: proxy.requests[seen:].count(("PATCH", LEASE)) >= 3, "renewals without the watch")
+    assert listings.requests == []
 
-    node.start_enforcer(QUICK)
+    lab.api.delete(LEASE)
+    wait_for(lambda: lab.api.find(LEASE), "the Lease to be made again")
+
+    node.start_enforcer([*QUICK, "--lease-seconds=8"])
     taken, seen = lab.api.get(LEASE), len(proxy.requests)
     wait_for(lambda: ("PATCH", LEASE) in proxy.requests[seen:], "the old enforcer to try a renewal")
     later = leases_since(lab, taken["metadata"]["resourceVersion"])
     assert {lease["holderIdentity"] for lease in later} <= {taken["spec"]["holderIdentity"]}
-    assert taken["spec"]["leaseDurationSeconds"] != 4
+    assert taken["spec"]["leaseDurationSeconds"] == 8
 
 
 def test_a_node_without_nri_says_so(lab, node, pods):

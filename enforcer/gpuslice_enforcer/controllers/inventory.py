@@ -1,5 +1,6 @@
 """Tells the API server about the node: its inventory, the Lease that vouches for it, and KAI's condition."""
 
+import contextlib
 import importlib.metadata
 import math
 import time
@@ -10,7 +11,7 @@ from gpuslice.core.request import keys
 from gpuslice.core.request.quantity import to_mib
 from gpuslice.core.request.types import SharingMode
 from gpuslice.core.state.inventory import GpuReport, InstanceReport, Inventory, KubeletState
-from gpuslice.kube.api import Api
+from gpuslice.kube.api import Api, ApiError
 from gpuslice.kube.records import Metadata
 from gpuslice_enforcer.controllers import kai_condition
 from gpuslice_enforcer.controllers.lease import NodeLease
@@ -144,14 +145,19 @@ class Reporter:
             # The inventory goes first, so that the Lease never vouches for an old one.
             await self._write_inventory(metadata, self._inventory(None))
             await self.lease.keep(metadata)
-            await self._write_condition(self._obstacle())
+            if not self.lease.superseded:  # a renewal may be the first to find that out
+                await self._write_condition(self._obstacle())
 
     async def leave(self) -> None:
-        await self.lease.release()
-        if self.keep_condition and self.node.metadata:
-            await self.lease.refresh()  # in an upgrade, the new enforcer took it only a moment ago
-            if not self.lease.held_by_another:
-                await self._write_condition("its enforcer has stopped")
+        was_ours = await self.lease.release()
+        if self.keep_condition and self.node.metadata and (was_ours or not await self._has_successor()):
+            await self._write_condition("its enforcer has stopped")
+
+    async def _has_successor(self) -> bool:
+        """It may have come only a moment ago. If the Lease cannot be read, the watch's word must do."""
+        with contextlib.suppress(ApiError):
+            await self.lease.refresh()
+        return self.lease.held_by_another
 
     def _problem(self) -> str | None:
         stalled = time.monotonic() - self.node.survey.taken_at > self.lease.seconds
@@ -172,7 +178,7 @@ class Reporter:
             self._complaint = None
         elif time.monotonic() - self._well_at > _SECONDS_BEFORE_COMPLAINING:
             inventory = self._inventory(problem)
-            if inventory != self._complaint:
+            if inventory != self._complaint and not await self._has_successor():
                 await self._write_inventory(metadata, inventory)
                 await self._write_condition(problem)
                 self._complaint = inventory

@@ -13,13 +13,14 @@ from functools import cached_property
 import msgspec
 
 from gpuslice.kube import clock
-from gpuslice.kube.api import JSON_PATCH, Api, ApiError, Page, ignoring, leases_path
+from gpuslice.kube.api import JSON_PATCH, MERGE_PATCH, Api, ApiError, Page, ignoring, leases_path
 from gpuslice.kube.records import Lease, Metadata
 from gpuslice.kube.watch import watch_one
 from gpuslice_enforcer.state.node import NodeState
 
 _HOLDER_PREFIX = "gpuslice-enforcer@"
 _RENEWALS_PER_LEASE = 4
+_decode = msgspec.json.Decoder(Lease).decode
 
 
 class NodeLease:
@@ -34,7 +35,7 @@ class NodeLease:
         self._seen = Lease()
         self._seen_at = 0.0
         self._lost = False  # since our last renewal, it was ended, deleted or renewed by another
-        self.watch = watch_one(self._leases, node.name, Lease, self._put, after_batch=changed.set)
+        self.watch = watch_one(self._leases, node.name, Lease, self._hear, after_batch=changed.set)
 
     @cached_property
     def _holder(self) -> str:
@@ -72,25 +73,29 @@ class NodeLease:
                 if self.superseded:
                     return
                 await self._renew(owner)
-            self._renewed_at, self._lost = now, False
+            self._renewed_at = now
 
     async def refresh(self) -> None:
         """Read the Lease without waiting for the watch. An enforcer may list Leases, but not get one."""
         named = {"fieldSelector": f"metadata.name={self._node.name}"}
         reply = await self._api.call("GET", self._leases, params=named, timeout=3)
         items = msgspec.json.decode(reply, type=Page).items
-        self._put(msgspec.json.decode(items[0], type=Lease) if items else None)
+        self._put(_decode(items[0]) if items else None)
 
-    async def release(self) -> None:
-        """Stop new slices from coming now, rather than when the Lease runs out."""
+    async def release(self) -> bool:
+        """Stop new slices from coming now, rather than when the Lease runs out. True if it was still ours."""
+        released = False
         if self._renewed_at is not None:
             patch = [
                 {"op": "test", "path": "/spec/holderIdentity", "value": self._holder},
                 {"op": "replace", "path": "/spec/renewTime", "value": "1970-01-01T00:00:00.000000Z"},
             ]
             with ignoring(404, 422):  # it is gone, or another holder has renewed it since
-                await self._api.call("PATCH", self._path, patch, content_type=JSON_PATCH, timeout=3)
+                reply = await self._api.call("PATCH", self._path, patch, content_type=JSON_PATCH, timeout=3)
+                self._hear(_decode(reply))
+                released = True
             self._renewed_at = None
+        return released
 
     async def _renew(self, node: Metadata) -> None:
         version = self._seen.metadata.resource_version
@@ -108,9 +113,15 @@ class NodeLease:
             },
         }
         if version:
-            await self._api.patch(self._path, lease)
+            reply = await self._api.call("PATCH", self._path, lease, content_type=MERGE_PATCH)
         else:
-            await self._api.call("POST", self._leases, lease)
+            reply = await self._api.call("POST", self._leases, lease)
+        self._hear(_decode(reply))
+
+    def _hear(self, lease: Lease | None) -> None:
+        """Events and replies overtake each other. Only `refresh` goes back, as a restored etcd does."""
+        if lease is None or _version(lease) >= _version(self._seen):
+            self._put(lease)
 
     def _put(self, seen: Lease | None) -> None:
         self._seen, self._seen_at = seen or Lease(), time.monotonic()
@@ -118,3 +129,7 @@ class NodeLease:
 
     def _live(self) -> bool:
         return (self._seen.expiry or 0) > self._node.clock()
+
+
+def _version(lease: Lease) -> int:
+    return int(lease.metadata.resource_version or 0)

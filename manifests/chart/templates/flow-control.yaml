@@ -2,6 +2,7 @@
 {{- /*
 By default all of a service account's calls wait in the same queues, so a burst of binds could cost the leader
 its Lease. These give renewals the levels that Kubernetes keeps for its own leaders and nodes.
+An enforcer lists its own Lease when a renewal meets a conflict.
 */}}
 {{- $levels := dict "enforcer" "node-high" }}
 {{- if ne .Values.arrangement "enforcer-only" }}{{ $_ := set $levels "extender" "leader-election" }}{{ end }}
@@ -22,6 +23,6 @@ spec:
         - apiGroups: [coordination.k8s.io]
           resources: [leases]
           namespaces: [{{ $.Release.Namespace | quote }}]
-          verbs: [get, create, update, patch]
+          verbs: [get, create, update, patch{{ if eq $component "enforcer" }}, list{{ end }}]
 {{- end }}
 {{- end }}
