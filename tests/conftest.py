@@ -1,6 +1,7 @@
 """The lab, for the tests that need a cluster."""
 
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
+import typer.testing
 
 from gpuslice.lab.cluster import Lab
 from gpuslice.lab.node import missing_prerequisite
@@ -18,6 +20,8 @@ from gpuslice.lab.programs.debian import ContainerdVersion
 FIRST = (
     "lab/test_chaos.py",
     "node/test_platforms.py",
+    "chart/test_options.py",
+    "chart/test_doctor.py",
     "node/test_limits.py",
     "node/test_borrowing.py",
     "cluster/test_replicas.py",
@@ -38,6 +42,8 @@ FIRST = (
 # Settings for every program that the tests start. They trade memory and idle threads for CPU time.
 os.environ |= {"GOGC": "400", "GOMAXPROCS": "1", "OPENBLAS_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Or CliRunner would build every subcommand anew for each call, which takes longer than most commands do.
+typer.testing._get_command = functools.cache(typer.main.get_command)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,10 +1,14 @@
 """`gpuslice doctor` on what Helm really installs. NVIDIA's side of the node is a stand-in."""
 
+import pytest
+
 from gpuslice.lab.install.release import installed
 from gpuslice.lab.waiting import wait_for
 from tests.chart.conftest import KAI
 from tests.conftest import real_node
 from tests.doctor import examine, until
+
+pytestmark = pytest.mark.long
 
 
 def test_an_install_is_followed_from_its_first_moments_to_an_upgrade(cluster):

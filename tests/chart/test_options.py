@@ -25,6 +25,8 @@ from tests.builders import sized
 from tests.chart.conftest import GPU_TAINT, client, refusal, until
 from tests.pods import Pods, gpus_of, pause_pods
 
+pytestmark = pytest.mark.long
+
 ONE_REPLICA = {"extender": {"replicas": 1}}
 
 

@@ -44,6 +44,7 @@ def descendants(pid: int, parents: dict[int, int]) -> set[int]:
     return children.union(*(descendants(child, parents) for child in children))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("level", "signum"),
     [

@@ -22,7 +22,7 @@ until gpu alloc 5000; do sleep 0.2; done
 """
 
 
-@pytest.fixture(scope="module", params=["misc", "dmem"])
+@pytest.fixture(scope="module", params=["misc", pytest.param("dmem", marks=pytest.mark.long)])
 def node(control_plane, request):
     with real_node(control_plane, gpus=[16 * GI], backend=request.param) as real:
         control_plane.install_crd()

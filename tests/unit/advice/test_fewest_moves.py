@@ -13,6 +13,8 @@ from tests.builders import GI
 from tests.unit.advice.moving import Replicas, destinations
 from tests.unit.extender.rig import gi
 
+pytestmark = pytest.mark.long
+
 FLEETS = 160
 
 
