@@ -19,8 +19,15 @@ async def until_done(work: Callable[[], Awaitable[None]]) -> None:
         try:
             return await work()
         except ApiError as error:
+            raise_if_cancelled(error)
             log.warning("%s will be retried: %s", name_of(work), error)
             await asyncio.sleep(pause := pause_after(error, pause))
+
+
+def raise_if_cancelled(error: Exception) -> None:
+    """An error during clean-up replaces a cancellation. Whoever cancelled would wait for ever on a retry."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise error
 
 
 def pause_after(error: ApiError, last_pause: float) -> float:

@@ -17,7 +17,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
 from gpuslice.kube.api import ApiError, NoCredentials
-from gpuslice.kube.retry import name_of, pause_after
+from gpuslice.kube.retry import name_of, pause_after, raise_if_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +101,12 @@ async def every(
                 await work()
             pause = 0
         except ApiError as error:
+            raise_if_cancelled(error)
             log.warning("%s will be retried: %s", name_of(work), error)
             pause = pause_after(error, pause)
             await asyncio.sleep(1)
-        except Exception:
+        except Exception as error:
+            raise_if_cancelled(error)
             log.exception("%s failed, and will be retried", name_of(work))
             await asyncio.sleep(1)
         with contextlib.suppress(TimeoutError):

@@ -56,8 +56,10 @@ class Borrower:
         await self._label(idle, protected=False)
         try:
             await budget.cover(len(busy))
-        finally:  # an earlier release's budget may cover them
-            await self._label(busy, protected=True)
+        except ApiError:  # not `finally`, since a leader whose term has ended must write nothing
+            await self._label(busy, protected=True)  # an earlier release's budget may cover them
+            raise
+        await self._label(busy, protected=True)
 
     async def mark_quarantines(self) -> None:
         """So that the next leader keeps such a holder too, even if no inventory shows its GPU by then."""

@@ -33,6 +33,28 @@ async def test_work_with_arguments_outlives_a_failure_and_is_named_in_the_log(re
     task.cancel()
 
 
+@pytest.mark.parametrize("repeat", [partial(every, 1), until_done])
+@pytest.mark.parametrize("error", [ApiError(None, "timed out"), KeyError("a bug")])
+@in_virtual_time
+async def test_work_that_fails_while_it_is_cancelled_is_not_retried(repeat, error):
+    started = asyncio.Event()
+
+    async def work():
+        if not started.is_set():
+            started.set()
+            try:
+                await asyncio.Future()
+            finally:
+                raise error
+
+    task = asyncio.create_task(repeat(work))
+    await started.wait()
+    task.cancel()
+    await asyncio.wait([task], timeout=60)
+    assert task.done()
+    assert task.exception() is error
+
+
 async def pauses(repeat, statuses):
     """The seconds between rounds that fail with these statuses. 200 succeeds."""
     times, done = [], asyncio.Event()
