@@ -136,7 +136,7 @@ class Api:
         content_type: str = "application/json",
         timeout: float = _TIMEOUT_SECONDS,
     ) -> bytes:
-        async with self._open(method, path, body, params, content_type, timeout) as response:
+        async with self._open(method, path, body, params, content_type, call_seconds=timeout) as response:
             return await response.read()
 
     async def patch(self, path: str, body: object) -> None:
@@ -144,7 +144,7 @@ class Api:
 
     async def lines(self, path: str, params: Mapping[str, str], timeout: float) -> AsyncIterator[list[bytes]]:
         """Stream a watch. Lines that arrive together are given together, and none when it opens."""
-        async with self._open("GET", path, None, params, "application/json", timeout) as response:
+        async with self._open("GET", path, None, params, stream_seconds=timeout) as response:
             yield []
             partial = b""
             # Small reads keep a backlog of events from holding up the other tasks.
@@ -159,9 +159,15 @@ class Api:
         path: str,
         body: object,
         params: Mapping[str, str] | None,
-        content_type: str,
-        timeout: float,
+        content_type: str = "application/json",
+        *,
+        call_seconds: float | None = None,
+        stream_seconds: float | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """aiohttp's timer swallows a cancellation that comes as it expires, so calls use asyncio's.
+
+        A stream cannot, since that timer would interrupt whatever its reader does between lines.
+        """
         headers = {
             "Accept": "application/json",
             "Accept-Encoding": self._encoding,
@@ -171,16 +177,17 @@ class Api:
             for attempt in itertools.count():
                 credentials = await self._identity.credentials()
                 sent_at = time.monotonic()
-                async with self._session.request(
+                request = self._session.request(
                     method,
                     f"{self._server.address}{path}",
                     data=None if body is None else msgspec.json.encode(body),
                     params=params,
                     headers=CIMultiDict([*headers.items(), *credentials.headers]),
-                    timeout=aiohttp.ClientTimeout(total=timeout),
+                    timeout=aiohttp.ClientTimeout(total=stream_seconds),
                     ssl=credentials.tls,
                     server_hostname=self._server.tls_name,
-                ) as response:
+                )
+                async with asyncio.timeout(call_seconds), request as response:
                     self.clock.hear(response.headers.get("Date"), sent_at)
                     if response.status < 300:
                         yield response

@@ -25,7 +25,10 @@ async def until_done(work: Callable[[], Awaitable[None]]) -> None:
 
 
 def raise_if_cancelled(error: Exception) -> None:
-    """An error during clean-up replaces a cancellation. Whoever cancelled would wait for ever on a retry."""
+    """An error during clean-up replaces a cancellation. Whoever cancelled would wait for ever on a retry.
+
+    Such clean-up is a bug, so the error goes on to end the service, which is then restarted.
+    """
     if (task := asyncio.current_task()) and task.cancelling():
         raise error
 

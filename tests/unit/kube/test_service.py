@@ -16,7 +16,7 @@ async def refused(error, tried):
     raise error
 
 
-@pytest.mark.parametrize(
+FAILURES = pytest.mark.parametrize(
     ("repeat", "error"),
     [
         (partial(every, 1), ApiError(429, "slow down")),
@@ -24,6 +24,9 @@ async def refused(error, tried):
         (until_done, ApiError(500, "away")),
     ],
 )
+
+
+@FAILURES
 async def test_work_with_arguments_outlives_a_failure_and_is_named_in_the_log(repeat, error, caplog):
     tried = asyncio.Event()
     task = asyncio.create_task(repeat(partial(refused, error, tried)))
@@ -33,8 +36,7 @@ async def test_work_with_arguments_outlives_a_failure_and_is_named_in_the_log(re
     task.cancel()
 
 
-@pytest.mark.parametrize("repeat", [partial(every, 1), until_done])
-@pytest.mark.parametrize("error", [ApiError(None, "timed out"), KeyError("a bug")])
+@FAILURES
 @in_virtual_time
 async def test_work_that_fails_while_it_is_cancelled_is_not_retried(repeat, error):
     started = asyncio.Event()
